@@ -1,0 +1,1 @@
+"""Commands, plots and the training loop."""

@@ -1,0 +1,26 @@
+"""The `wirelap` command."""
+
+import sys
+
+import typer
+
+from wirelap.app import frame_commands, map_commands, training_commands
+from wirelap.app.terminal import printable
+from wirelap.errors import InputError
+
+app = typer.Typer(
+    help="Move between the wires and the cells of a liquid-argon TPC.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for group in (map_commands, frame_commands, training_commands):
+    app.add_typer(group.commands)
+
+
+def main() -> None:
+    """Run a command. Bad input prints one message and exits with 2."""
+    try:
+        app(prog_name="wirelap")
+    except (InputError, OSError) as error:
+        print(f"wirelap: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,6 @@
+"""Showing text that came from users' files."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name in a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

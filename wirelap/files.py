@@ -1,0 +1,21 @@
+"""Writing files so that a failed run loses nothing."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path with the same name, which replaces `path` if the block succeeds."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".wirelap-", dir=target.parent) as folder:
+        draft = Path(folder, Path(path).name)
+        yield draft
+        draft.replace(target)

@@ -1,0 +1,179 @@
+"""Frames as `<kind>_<tag>_<ident>.npy` members of a tar or zip archive, never extracted."""
+
+import io
+import math
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from wirelap.data.frame_events import KEY_PATTERN, Event, Key, NamedArrays, check_array
+from wirelap.errors import InputError
+
+_NAME = re.compile(KEY_PATTERN + r"_(-?[0-9]{1,18})\.npy")
+_BLOCK_BYTES = 2**24
+
+
+class _Member(NamedTuple):
+    ident: int
+    key: Key
+    name: str
+    size: int
+    open: Callable[[], Any]
+
+    def read(self) -> NDArray[Any]:
+        with self.open() as stream:
+            shape, fortran, dtype = _header(stream, self.name)
+            check_array(self.name, shape, dtype)
+            size = math.prod(shape) * dtype.itemsize
+            if size != self.size - stream.tell():
+                raise InputError(
+                    f"{self.name} is damaged: shape {shape} takes {size:,} bytes, "
+                    f"and it holds {self.size - stream.tell():,}"
+                )
+            raw = np.empty(size, np.uint8)
+            for start in range(0, size, _BLOCK_BYTES):
+                block = raw[start : start + _BLOCK_BYTES]
+                if stream.readinto(block.data) != len(block):
+                    raise InputError(f"{self.name} is truncated")
+        return raw.view(dtype).reshape(shape, order="F" if fortran else "C")
+
+
+def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    except ValueError as error:
+        raise InputError(f"{name} is not a NumPy array: {error}") from error
+
+
+def _member(path: str, size: int, opener: Callable[[], Any]) -> Iterator[_Member]:
+    """The member, if its name is that of a frame's array."""
+    if match := _NAME.fullmatch(PurePosixPath(path).name):
+        yield _Member(int(match[3]), (match[1], match[2]), path, size, opener)
+
+
+def _add(event: Event, member: _Member, load: Callable[[], Any]) -> None:
+    if member.key in event.arrays:
+        raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
+    event.arrays[member.key] = load
+
+
+def _indexed(members: Iterable[_Member]) -> Iterator[Event]:
+    """The events of members in any order."""
+    events: dict[int, Event] = {}
+    for member in members:
+        event = events.setdefault(member.ident, Event(member.ident, orientation="channels-ticks"))
+        _add(event, member, member.read)
+    return iter(events.values())
+
+
+def zip_events(path: Path) -> Iterator[Event]:
+    with zipfile.ZipFile(path) as archive:
+        yield from _indexed(
+            member
+            for info in archive.infolist()
+            for member in _member(info.filename, info.file_size, partial(archive.open, info))
+        )
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a damaged header for the archive's end, which would drop events unseen."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from error
+
+
+def _open_tar(path: Path) -> tarfile.TarFile:
+    try:
+        # Like Wire-Cell, read on past an end marker: archives are often joined with `cat`.
+        return tarfile.open(path, tarinfo=_StrictHeader, ignore_zeros=True)
+    except tarfile.ReadError as error:
+        raise InputError(
+            "it is not a tar, zip, npz or HDF5 file, or its start is damaged or truncated"
+        ) from error
+
+
+def _is_plain(archive: tarfile.TarFile) -> bool:
+    return isinstance(archive.fileobj, io.BufferedReader)
+
+
+def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
+    end = 0
+    for info in archive:
+        end = archive.offset
+        if info.isfile():
+            yield from _member(info.name, info.size, partial(archive.extractfile, info))
+    if _is_plain(archive) and archive.fileobj.tell() <= end:
+        raise InputError("it is truncated: the archive's end marker is missing")
+
+
+def tar_events(path: Path, needed: Callable[[int, Key], bool]) -> Iterator[Event]:
+    """A compressed archive is passed over once, keeping the `needed` arrays of one event."""
+    done: set[int] = set()
+    with _open_tar(path) as archive:
+        if _is_plain(archive):
+            yield from _indexed(_tar_members(archive))
+            return
+        for ident, members in groupby(_tar_members(archive), lambda member: member.ident):
+            event = Event(ident, orientation="channels-ticks")
+            for member in members:
+                keep = needed(ident, member.key)
+                if keep and ident in done:
+                    raise InputError(
+                        f"{member.name} lies apart from the rest of event {ident}, or two events "
+                        "share that ident; group the members by event, or decompress the archive"
+                    )
+                _add(event, member, partial(np.asarray, member.read()) if keep else member.read)
+            if not _is_whole(event):
+                break
+            done.add(ident)
+            yield event
+        else:
+            return
+    # Members sorted by name, as `tar c *.npy` leaves them, need a pass to find them first.
+    with _open_tar(path) as archive:
+        yield from (event for event in _indexed(_tar_members(archive)) if event.ident not in done)
+
+
+def _is_whole(event: Event) -> bool:
+    kinds = ("frame", "channels", "tickinfo")
+    return bool(event.tags) and all((k, t) in event.arrays for t in event.tags for k in kinds)
+
+
+def _npy_members(events: NamedArrays) -> Iterator[tuple[str, io.BytesIO]]:
+    for ident, arrays in events:
+        for (kind, tag), array in arrays.items():
+            content = io.BytesIO()
+            np.save(content, array, allow_pickle=False)
+            content.seek(0)
+            yield f"{kind}_{tag}_{ident}.npy", content
+
+
+def write_zip(path: Path, events: NamedArrays) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in _npy_members(events):
+            archive.writestr(name, content.getbuffer())
+
+
+def write_tar(path: Path, events: NamedArrays, mode: Any = "w", **options: Any) -> None:
+    # Wire-Cell would take the extended headers of the default format for members.
+    with tarfile.open(path, mode, format=tarfile.USTAR_FORMAT, **options) as archive:
+        for name, content in _npy_members(events):
+            info = tarfile.TarInfo(name)
+            info.size = content.getbuffer().nbytes
+            archive.addfile(info, content)

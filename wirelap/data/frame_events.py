@@ -1,0 +1,53 @@
+"""What every frame format has in common: events that hold named arrays."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wirelap.errors import InputError
+
+MAX_ARRAY_BYTES = 8 * 2**30
+
+Key = tuple[str, str]
+"""An array's kind (frame, channels, tickinfo or chanmask) and tag."""
+
+KEY_PATTERN = r"(frame|channels|tickinfo|chanmask)_(.*)"
+DEAD_MASK: Key = ("chanmask", "bad")
+
+NamedArrays = Iterable[tuple[int, dict[Key, NDArray[Any]]]]
+"""The ident and the arrays of each event to be written."""
+
+
+@dataclass
+class Event:
+    """One event as its file stores it.
+
+    Attributes:
+        ident: the event's number.
+        arrays: for each array, a function that gives it, or something sliced like it.
+        orientation: that of a square frame, where the file settles it.
+    """
+
+    ident: int
+    arrays: dict[Key, Callable[[], Any]] = field(default_factory=dict)
+    orientation: str | None = None
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted({tag for kind, tag in self.arrays if kind != "chanmask"})
+
+
+def check_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Refuse an array that is no numbers or is too large, before it takes any memory."""
+    if dtype.kind not in "biuf":
+        raise InputError(f"{name} holds {dtype}, not real numbers")
+    size = math.prod(shape) * dtype.itemsize
+    if size > MAX_ARRAY_BYTES:
+        raise InputError(
+            f"{name} has shape {shape}, which takes {size / 2**30:,.1f} GiB; "
+            f"the limit for one array is {MAX_ARRAY_BYTES // 2**30} GiB"
+        )

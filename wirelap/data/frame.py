@@ -1,9 +1,11 @@
 """One event in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from wirelap.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +37,25 @@ class Frame:
         """`(T,)`, the time of each column in ns."""
         ticks = self.first_tick + np.arange(self.data.shape[-1], dtype=np.float64)
         return self.time + self.tick * ticks
+
+    def rebinned(self, factor: int) -> "Frame":
+        """The mean of each `factor` ticks, counted from tick 0 so that any two frames line up.
+
+        Ticks outside the frame count as zero. A new tick is dead if any of its old ones is.
+        """
+        if factor < 1:
+            raise InputError(f"the rebinning factor must be 1 or more, not {factor}")
+        if factor == 1:
+            return self
+        first, lead = divmod(self.first_tick, factor)
+        ticks = self.data.shape[-1]
+        count = -(-(lead + ticks) // factor) if ticks else 0
+        data = np.zeros((*self.data.shape[:-1], count), np.float32)
+        dead = np.zeros((len(self.dead), count), bool)
+        for column in range(min(factor, ticks)):
+            start = (lead + column) // factor
+            bins = slice(start, start + len(range(column, ticks, factor)))
+            data[..., bins] += self.data[..., column::factor]
+            dead[:, bins] |= self.dead[:, column::factor]
+        data /= factor
+        return replace(self, data=data, dead=dead, tick=self.tick * factor, first_tick=first)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from wirelap.data.frame_events import KEY_PATTERN, Event, Key, NamedArrays, check_array
+from wirelap.data.frame_events import KEY_PATTERN, Event, Key, NamedArrays, Needed, check_array
 from wirelap.errors import InputError
 
 _NAME = re.compile(KEY_PATTERN + r"_(-?[0-9]{1,18})\.npy")
@@ -61,23 +61,23 @@ def _member(path: str, size: int, opener: Callable[[], Any]) -> Iterator[_Member
         yield _Member(int(match[3]), (match[1], match[2]), path, size, opener)
 
 
-def _add(event: Event, member: _Member, load: Callable[[], Any]) -> None:
-    if member.key in event.arrays:
-        raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
-    event.arrays[member.key] = load
-
-
-def _indexed(members: Iterable[_Member]) -> Iterator[Event]:
-    """The events of members in any order."""
+def _indexed(members: Iterable[_Member], keep: Needed = lambda ident, key: False) -> list[Event]:
+    """The events of members in any order. Those to `keep` are read as they pass."""
     events: dict[int, Event] = {}
     for member in members:
         event = events.setdefault(member.ident, Event(member.ident, orientation="channels-ticks"))
-        _add(event, member, member.read)
-    return iter(events.values())
+        if member.key in event.arrays:
+            raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
+        kept = keep(member.ident, member.key)
+        event.arrays[member.key] = partial(np.asarray, member.read()) if kept else member.read
+    return list(events.values())
 
 
 def zip_events(path: Path) -> Iterator[Event]:
     with zipfile.ZipFile(path) as archive:
+        for info in archive.infolist():
+            # The directory has no checksum. Opening a member compares the two copies of its name.
+            archive.open(info).close()
         yield from _indexed(
             member
             for info in archive.infolist()
@@ -122,37 +122,46 @@ def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
         raise InputError("it is truncated: the archive's end marker is missing")
 
 
-def tar_events(path: Path, needed: Callable[[int, Key], bool]) -> Iterator[Event]:
-    """A compressed archive is passed over once, keeping the `needed` arrays of one event."""
-    done: set[int] = set()
+def tar_events(
+    path: Path, needed: Needed, is_whole: Callable[[Event], bool] | None
+) -> Iterator[Event]:
+    """The events of a tar archive.
+
+    Going back in a compressed one means starting again, so its `needed` arrays are read as they
+    pass. With `is_whole`, each event is given as soon as it has passed, and the next is not yet
+    read. Members that are not grouped by event cost a pass of their own to find.
+    """
+    done: dict[int, set[Key]] = {}
+
+    def keep(ident: int, key: Key) -> bool:
+        if needed(ident, key) and ident in done and key[0] != "tickinfo":
+            raise InputError(
+                f"{key[0]}_{key[1]}_{ident}.npy lies apart from the rest of its event, or two "
+                "events share an ident; group the members by event, or decompress the archive"
+            )
+        return needed(ident, key)
+
     with _open_tar(path) as archive:
         if _is_plain(archive):
             yield from _indexed(_tar_members(archive))
             return
+        if is_whole is None:
+            yield from _indexed(_tar_members(archive), keep)
+            return
         for ident, members in groupby(_tar_members(archive), lambda member: member.ident):
-            event = Event(ident, orientation="channels-ticks")
-            for member in members:
-                keep = needed(ident, member.key)
-                if keep and ident in done:
-                    raise InputError(
-                        f"{member.name} lies apart from the rest of event {ident}, or two events "
-                        "share that ident; group the members by event, or decompress the archive"
-                    )
-                _add(event, member, partial(np.asarray, member.read()) if keep else member.read)
-            if not _is_whole(event):
-                break
-            done.add(ident)
-            yield event
+            (event,) = _indexed(members, keep)
+            if ident not in done:
+                if not is_whole(event):
+                    break
+                done[ident] = set(event.arrays)
+                yield event
         else:
             return
-    # Members sorted by name, as `tar c *.npy` leaves them, need a pass to find them first.
-    with _open_tar(path) as archive:
-        yield from (event for event in _indexed(_tar_members(archive)) if event.ident not in done)
-
-
-def _is_whole(event: Event) -> bool:
-    kinds = ("frame", "channels", "tickinfo")
-    return bool(event.tags) and all((k, t) in event.arrays for t in event.tags for k in kinds)
+        rest = (
+            m for m in _tar_members(archive) if m.ident not in done or m.key not in done[m.ident]
+        )
+        events = _indexed(rest, lambda ident, key: keep(ident, key) and key[0] != "frame")
+        yield from (event for event in events if event.ident not in done)
 
 
 def _npy_members(events: NamedArrays) -> Iterator[tuple[str, io.BytesIO]]:

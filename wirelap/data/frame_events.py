@@ -18,6 +18,9 @@ Key = tuple[str, str]
 KEY_PATTERN = r"(frame|channels|tickinfo|chanmask)_(.*)"
 DEAD_MASK: Key = ("chanmask", "bad")
 
+Needed = Callable[[int, Key], bool]
+"""Whether the reader will ask for an array of the event with that ident."""
+
 NamedArrays = Iterable[tuple[int, dict[Key, NDArray[Any]]]]
 """The ident and the arrays of each event to be written."""
 

@@ -27,7 +27,8 @@ def hdf5_events(path: Path, ident: int | None) -> Iterator[Event]:
             if isinstance(group, h5py.Group):
                 matches = filter(None, (re.fullmatch(KEY_PATTERN, key) for key in group))
                 arrays: Any = {(m[1], m[2]): partial(_dataset, group, m[0]) for m in matches}
-                yield Event(int(name), arrays, group.attrs.get("orientation"))
+                if arrays:
+                    yield Event(int(name), arrays, group.attrs.get("orientation"))
 
 
 def _dataset(group: Any, name: str) -> Any:

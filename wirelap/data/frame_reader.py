@@ -25,7 +25,7 @@ from wirelap.data.frame_alignment import (
     whole_numbers,
 )
 from wirelap.data.frame_archives import tar_events, zip_events
-from wirelap.data.frame_events import Event, Key, check_array
+from wirelap.data.frame_events import DEAD_MASK, Event, Key, Needed, check_array
 from wirelap.data.frame_hdf5 import hdf5_events, is_hdf5
 from wirelap.errors import InputError
 
@@ -78,10 +78,7 @@ def read_frames(
 def list_frames(path: str | os.PathLike[str]) -> dict[int, list[str]]:
     """The ident of each event in a file, with its tags as they are stored."""
     with _reading(Path(path)):
-        listing: dict[int, list[str]] = {}
-        for event in _events(Path(path), lambda ident, key: False):
-            listing.setdefault(event.ident, []).extend(event.tags)
-        return listing
+        return {event.ident: event.tags for event in _events(Path(path), lambda ident, key: False)}
 
 
 @contextmanager
@@ -100,13 +97,16 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _events(
-    path: Path, needed: Callable[[int, Key], bool], ident: int | None = None
+    path: Path,
+    needed: Needed,
+    is_whole: Callable[[Event], bool] | None = None,
+    ident: int | None = None,
 ) -> Iterator[Event]:
     with path.open("rb") as file:
         is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
     if is_zip:
         return zip_events(path)
-    return hdf5_events(path, ident) if is_hdf5(path) else tar_events(path, needed)
+    return hdf5_events(path, ident) if is_hdf5(path) else tar_events(path, needed, is_whole)
 
 
 def _matching(tag: str, stored: Sequence[str]) -> list[str]:
@@ -127,11 +127,13 @@ class _Reader:
 
     def frames(self, ident: int | None, single: bool) -> Iterator[Frame]:
         def needed(event: int, key: Key) -> bool:
-            return ident in (None, event) and (key[0] != "frame" or self._is_wanted(key[1]))
+            wanted = any(_matching(tag, [key[1]]) for tag in self.tags)
+            return ident in (None, event) and (wanted or key == DEAD_MASK or key[0] == "tickinfo")
 
         with _reading(self.path):
             empty = True
-            for event in _events(self.path, needed, ident):
+            is_whole = self._is_whole if ident is None else None
+            for event in _events(self.path, needed, is_whole, ident):
                 if ident not in (None, event.ident):
                     continue
                 empty = False
@@ -148,8 +150,10 @@ class _Reader:
             if empty:
                 raise InputError("it holds no frames" if ident is None else f"no event is {ident}")
 
-    def _is_wanted(self, stored: str) -> bool:
-        return any(_matching(tag, [stored]) for tag in self.tags)
+    def _is_whole(self, event: Event) -> bool:
+        names = [name for tag in self.tags for name in _matching(tag, event.tags) or [tag]]
+        kinds = ("frame", "channels", "tickinfo")
+        return all((kind, name) in event.arrays for name in names for kind in kinds)
 
     def _is_ours(self, ids: Ids) -> bool:
         return self.channel_ids is None or bool(np.isin(ids, self.channel_ids).any())

@@ -1,0 +1,89 @@
+import io
+import tarfile
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import wirelap as wl
+from wirelap.data import write_frames
+
+TAGS = ("mp2_roi", "mp3_roi")
+
+
+def frame(ident=3, ticks=5, first_tick=40):
+    random = np.random.default_rng(ident)
+    data = random.random((2, 5, ticks), np.float32)
+    dead = random.random((5, ticks)) < 0.4
+    return wl.Frame(ident, data, np.array([9, 2, 3, 7, 4]), dead, -250.0, 512.0, first_tick, TAGS)
+
+
+@pytest.mark.parametrize(
+    "suffix", [".h5", ".hdf5", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".npz"]
+)
+def test_what_is_written_reads_back(suffix, tmp_path):
+    frames = [frame(3), frame(4, ticks=300), frame(5, ticks=0, first_tick=0)]
+    write_frames(tmp_path / f"out{suffix}", iter(frames))
+    read = wl.read_frames(tmp_path / f"out{suffix}", TAGS, frames[0].channel_ids)
+    for old, new in zip(frames, read, strict=True):
+        np.testing.assert_equal(vars(new), vars(old))
+
+
+def test_an_archive_is_as_wire_cell_reads_it(tmp_path):
+    write_frames(tmp_path / "out.tar", [frame(3), frame(4)])
+    content = (tmp_path / "out.tar").read_bytes()
+    dtypes = {"frame": "<f4", "channels": "<i4", "tickinfo": "<f8", "chanmask": "<i4"}
+    idents = []
+    with tarfile.open(tmp_path / "out.tar") as archive:
+        for member in archive:
+            assert member.offset_data == member.offset + 512, "Wire-Cell knows no extended headers"
+            array = np.load(io.BytesIO(content[member.offset_data :]))
+            assert array.dtype.str == dtypes[member.name.split("_")[0]]
+            idents.append(member.name.split("_")[-1])
+    assert idents == ["3.npy"] * 7 + ["4.npy"] * 7
+
+
+def test_hdf5_is_in_wire_cells_layout(tmp_path):
+    written = frame(ticks=600)
+    write_frames(tmp_path / "out.h5", [written])
+    with h5py.File(tmp_path / "out.h5") as file:
+        np.testing.assert_array_equal(file["3/frame_mp3_roi"], written.data[1])
+        assert file["3/channels_mp3_roi"][:].tolist() == [9, 2, 3, 7, 4]
+        assert file["3/tickinfo_mp3_roi"][:].tolist() == [-250, 512, 40]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ident": 3}, "same ident"),
+        ({"tags": ("gauss",)}, "for 1 tags"),
+        ({"tags": ("a", "a")}, "unique"),
+        ({"tags": ("a", "../b")}, "tag '../b'"),
+        ({"channel_ids": np.arange(5) + 2**31}, "int32"),
+    ],
+)
+def test_a_failed_write_leaves_the_old_file(change, message, tmp_path):
+    path = tmp_path / "out.tar"
+    path.write_text("old")
+    with pytest.raises(wl.InputError, match=f"out.tar: event .*{message}"):
+        write_frames(path, [frame(3), replace(frame(4), **change)])
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_an_unknown_suffix_lists_the_known(tmp_path):
+    with pytest.raises(wl.InputError, match=r"out\.root.*\.tar\.bz2"):
+        write_frames(tmp_path / "out.root", [frame()])
+
+
+@given(ticks=st.integers(1, 30), first=st.integers(-20, 20), factor=st.integers(1, 40))
+def test_rebinning_averages_absolute_ticks(ticks, first, factor):
+    old = frame(ticks=ticks, first_tick=first)
+    new = old.rebinned(factor)
+    bins = (first + np.arange(ticks)) // factor
+    member = bins[:, None] == np.unique(bins)
+    assert (new.first_tick, new.tick, new.time) == (bins[0], 512 * factor, old.time)
+    np.testing.assert_allclose(new.data, old.data @ member / factor, rtol=1e-5)
+    np.testing.assert_array_equal(new.dead, old.dead @ member)

@@ -12,6 +12,9 @@ from wirelap.data.frame_events import KEY_PATTERN, Event, NamedArrays, check_arr
 from wirelap.errors import InputError
 
 _CHUNK = (256, 256)
+# Wire-Cell's layout leaves a square frame ambiguous. This attribute is a number, since libhdf5 can
+# loop forever on a damaged variable-length string.
+_CHANNELS_FIRST = "channels_first"
 
 
 def is_hdf5(path: Path) -> bool:
@@ -28,7 +31,8 @@ def hdf5_events(path: Path, ident: int | None) -> Iterator[Event]:
                 matches = filter(None, (re.fullmatch(KEY_PATTERN, key) for key in group))
                 arrays: Any = {(m[1], m[2]): partial(_dataset, group, m[0]) for m in matches}
                 if arrays:
-                    yield Event(int(name), arrays, group.attrs.get("orientation"))
+                    known = "channels-ticks" if _CHANNELS_FIRST in group.attrs else None
+                    yield Event(int(name), arrays, known)
 
 
 def _dataset(group: Any, name: str) -> Any:
@@ -43,8 +47,7 @@ def write_hdf5(path: Path, events: NamedArrays) -> None:
     with h5py.File(path, "w") as file:
         for ident, arrays in events:
             group = file.create_group(str(ident))
-            # Wire-Cell's layout alone leaves a square frame ambiguous.
-            group.attrs["orientation"] = "channels-ticks"
+            group.attrs[_CHANNELS_FIRST] = 1
             for (kind, tag), array in arrays.items():
                 options: dict[str, Any] = {}
                 if kind == "frame" and array.size:

@@ -1,0 +1,111 @@
+"""The settings of a training run, and their presets."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from wirelap.configs.presets import detector_presets
+from wirelap.configs.reading import Settings, read_config, suggestion
+from wirelap.configs.training_simulation import Count, Positive, Seed, SimulationConfig
+from wirelap.errors import InputError
+
+_FOLDER = Path(__file__).parent / "training_presets"
+
+Kind = Literal["unet", "stacked-unet", "cross-plane", "cellwise"]
+Tick = Annotated[int, Field(gt=-(2**31), lt=2**31, strict=True)]
+
+
+class ModelConfig(Settings):
+    kind: Kind = "cross-plane"
+    width: Count = 16  # features at a U-Net's finest level
+    depth: Annotated[int, Field(ge=0, le=8, strict=True)] = 3  # times that it halves the image
+    features: Annotated[Count, Field(le=64)] = 2  # that each channel gives a cell, in "cellwise"
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if (widest := self.width << self.depth) > 2048:
+            raise ValueError(f"width x 2^depth is {widest} features; the limit is 2048")
+        return self
+
+
+class DataConfig(Settings):
+    files: tuple[Path, ...] = ()  # names or patterns; with none, events are simulated
+    truth_files: tuple[Path, ...] = ()  # one for each of `files`, if the truth lies apart
+    inputs: Annotated[tuple[str, ...], Field(min_length=1)] = ("loose_lf", "tight_lf")
+    truth: str = "deposplat"
+    ticks: tuple[Tick, Tick] | None = None  # the first and the end tick to use
+    rebin: Annotated[Count, Field(le=1000)] = 4  # ticks averaged into one
+    scale: Positive = 4000.0  # the inputs are divided by this
+    threshold: Annotated[float, Field(ge=0, strict=True)] = 100.0  # rebinned truth above is signal
+    crop: Annotated[Count, Field(le=2**20)] | None = None  # rebinned ticks in a training sample
+    held_out: Annotated[Positive, Field(lt=1)] = 0.1  # the share of the files' events
+    truth_offset: Tick | None = None  # added to the ticks of the truth
+    orientation: Literal["channels-ticks", "ticks-channels"] | None = None  # of square frames
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.truth_files and len(self.truth_files) != len(self.files):
+            raise ValueError(
+                f"truth_files has {len(self.truth_files)} entries, and files {len(self.files)}"
+            )
+        if self.ticks and not 0 < self.ticks[1] - self.ticks[0] <= 2**20:
+            raise ValueError(f"ticks must be [first, end], 1 to 2^20 apart, not {list(self.ticks)}")
+        if len(set(self.inputs)) < len(self.inputs):
+            raise ValueError("inputs names a tag twice")
+        if self.truth in self.inputs and not self.truth_files:
+            raise ValueError(f"the truth, {self.truth!r}, is among the inputs")
+        return self
+
+
+class LoopConfig(Settings):
+    steps: Count = 1000
+    batch: Annotated[Count, Field(le=2**16)] = 1  # samples a step, in each process
+    learning_rate: Positive = 2e-3  # Adam's, at its peak
+    pos_weight: Positive = 2.0  # the weight of a signal pixel in the loss
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
+    workers: Annotated[int, Field(ge=0, le=1024, strict=True)] | None = None  # to load samples
+    checkpoint_every: Count = 100  # steps
+    validation_events: Count = 8  # held-out events scored at each checkpoint
+
+
+class TrainingConfig(Settings):
+    """One TOML file for `simulate`, `train`, `evaluate` and `export`."""
+
+    detector: str = "toy"  # a preset, a detector's TOML file, a wires file or a map file
+    # An entry is an anode's ident, or a list of those that share one frame.
+    anodes: tuple[int | tuple[int, ...], ...] = ()
+    cells: Literal["overlap", "nearest"] = "overlap"
+    seed: Seed = 0  # of the first weights, and of the order of the samples
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    simulation: SimulationConfig = Field(default_factory=SimulationConfig)
+    training: LoopConfig = Field(default_factory=LoopConfig)
+
+
+def training_presets() -> dict[str, Path]:
+    """Each preset's name and TOML file."""
+    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+
+
+def read_training(source: str | os.PathLike[str]) -> TrainingConfig:
+    """Read a preset or a TOML file. The files that it names are looked for beside it."""
+    presets = training_presets()
+    path = presets.get(os.fspath(source), Path(source))
+    if not path.exists():
+        raise InputError(f"{source}: no such file or preset: {suggestion(str(source), presets)}")
+    config = read_config(TrainingConfig, path)
+
+    def beside(name: str | Path) -> Path:
+        return path.parent.resolve() / os.path.expanduser(name)  # noqa: PTH111
+
+    files = {key: tuple(map(beside, getattr(config.data, key))) for key in ("files", "truth_files")}
+    deposits = config.simulation.deposits and beside(config.simulation.deposits)
+    changes: dict[str, object] = {
+        "data": config.data.model_copy(update=files),
+        "simulation": config.simulation.model_copy(update={"deposits": deposits}),
+    }
+    if config.detector not in detector_presets() and beside(config.detector).is_file():
+        changes["detector"] = str(beside(config.detector))
+    return config.model_copy(update=changes)

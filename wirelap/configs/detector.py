@@ -1,0 +1,116 @@
+"""A detector as parameters, in mm and degrees. `docs/detectors.md` describes each key."""
+
+from typing import Annotated, Generic, Literal, Self, TypeVar
+
+from pydantic import Field, StrictBool, field_validator, model_validator
+
+from wirelap.configs.reading import Settings
+
+FORMAT_VERSION = 1
+PLANES = ("U", "V", "W")
+
+Units = Literal["mm", "cm", "m"]
+Length = Annotated[float, Field(strict=True, gt=0, le=1e9)]
+Coordinate = Annotated[float, Field(strict=True, ge=-1e9, le=1e9)]
+Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
+Ident = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Table = TypeVar("Table")
+
+
+class Numbering(Settings):
+    """On one face, wire i has channel `first_channel + (start + step * i) % channels`."""
+
+    start: Ident = 0
+    step: Literal[1, -1] = 1
+
+
+class Placement(Settings):
+    """Where a plane lies on its anode, and where its channel IDs start."""
+
+    offset: tuple[Coordinate, Coordinate] = (0.0, 0.0)
+    shift: Coordinate = 0.0
+    first_channel: Ident | None = None
+
+
+class PlaneConfig(Placement):
+    """A set of parallel wires."""
+
+    pitch: Length | None = None
+    angle: Annotated[float, Field(strict=True, ge=-90, le=90)] | None = None
+    height: Length | None = None
+    width: Length | None = None
+    depth: Coordinate | None = None
+    count: Count | None = None
+    channels: Count | None = None
+    numbering: Annotated[tuple[Numbering, ...], Field(min_length=1, max_length=2)] | None = None
+
+
+class AnodePlaneConfig(Placement):
+    """How one anode's plane differs: `offset` and `shift` add to the detector's."""
+
+    shared_with: Ident | None = None
+
+
+class Planes(Settings, Generic[Table]):
+    """One table for each plane."""
+
+    U: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    V: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    W: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
+
+    def __getitem__(self, plane: int) -> Table:
+        return (self.U, self.V, self.W)[plane]
+
+
+class AnodeConfig(Settings):
+    """One placed copy of the planes."""
+
+    ident: Ident
+    position: tuple[Coordinate, Coordinate, Coordinate] | None = None
+    facing: Literal["+x", "-x"] = "+x"
+    flip_angles: StrictBool = False
+    first_face: Ident = 0
+    planes: Planes[AnodePlaneConfig] = Field(default_factory=Planes[AnodePlaneConfig])
+
+
+class DetectorConfig(Settings):
+    """A whole detector, or the changes to a preset (`extends`) or to a wires file (`wires`)."""
+
+    format_version: Count = FORMAT_VERSION
+    name: str | None = None
+    description: str | None = None
+    extends: str | None = None
+    wires: str | None = None
+    units: Units | None = None
+    height: Length | None = None
+    width: Length | None = None
+    wrapped: StrictBool | None = None
+    planes: Planes[PlaneConfig] = Field(default_factory=Planes[PlaneConfig])
+    anodes: Annotated[tuple[AnodeConfig, ...], Field(min_length=1, max_length=10_000)] | None = None
+    dead_channels: tuple[Ident, ...] = ()
+
+    @field_validator("format_version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{version} is newer than this wirelap reads ({FORMAT_VERSION})")
+        return version
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        idents = [anode.ident for anode in self.anodes or ()]
+        if len(set(idents)) < len(idents):
+            raise ValueError("anodes: two have the same ident")
+        if self.extends is not None and self.wires is not None:
+            raise ValueError("give `extends` or `wires`, not both")
+        if self.extends is not None or self.wires is not None:
+            return self
+        if self.units is not None:
+            raise ValueError("`units` describes a `wires` file; a config is always in mm")
+        needed = {"height": self.height, "width": self.width}
+        for k, name in enumerate(PLANES):
+            needed[f"planes.{name}.pitch"] = self.planes[k].pitch
+            needed[f"planes.{name}.angle"] = self.planes[k].angle
+        if missing := [key for key, value in needed.items() if value is None]:
+            raise ValueError(f"missing {', '.join(missing)} (or give `extends` or `wires`)")
+        return self

@@ -1,0 +1,113 @@
+"""Detector presets, and the variants that extend them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from wirelap.configs.detector import PLANES, DetectorConfig
+from wirelap.configs.reading import read_config, suggestion, validate
+from wirelap.errors import InputError
+
+_FOLDER = Path(__file__).parent / "detectors"
+_MAX_DEPTH = 16
+_SIZES = ("height", "width")
+Tables = dict[str, Any]
+
+
+def detector_presets() -> dict[str, Path]:
+    """Each preset's name and TOML file."""
+    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+
+
+def preset_path(name: str) -> Path:
+    """The TOML file of one preset."""
+    presets = detector_presets()
+    if name not in presets:
+        raise InputError(f"no preset named {name!r}: {suggestion(name, presets)}")
+    return presets[name]
+
+
+def read_detector(path: str | os.PathLike[str], _depth: int = 0) -> DetectorConfig:
+    """Read a detector's TOML file and resolve it."""
+    return resolve(read_config(DetectorConfig, path), Path(path), _depth)
+
+
+def resolve(config: DetectorConfig, path: Path | None = None, _depth: int = 0) -> DetectorConfig:
+    """Merge `config` into what it extends. Files that it names are looked for beside `path`."""
+    source, folder = path or "config", path.parent if path else Path()
+    changes = config.model_dump(exclude_unset=True, exclude_none=True, exclude={"extends"})
+    if path:
+        changes.setdefault("name", path.stem)
+    if config.wires is not None and os.path.isfile(folder / config.wires):  # noqa: PTH113
+        changes["wires"] = str(folder / config.wires)
+    if config.extends is None:
+        return validate(DetectorConfig, changes, source)
+    if _depth > _MAX_DEPTH:
+        raise InputError(f"{source}: extends: the files extend each other in a circle")
+    if config.extends.lower().endswith(".toml"):
+        parent = folder / config.extends
+        if not os.path.isfile(parent):  # noqa: PTH113
+            raise InputError(f"{source}: extends: no file {str(parent)!r}")
+    else:
+        try:
+            parent = preset_path(config.extends)
+        except InputError as error:
+            raise InputError(f"{source}: extends: {error}") from None
+    base = read_detector(parent, _depth + 1).model_dump(exclude_unset=True, exclude={"description"})
+    base.setdefault("planes", {})
+    _drop_dependents(base, changes)
+    _stretch(base, changes)
+    return validate(DetectorConfig, _merged(base, changes), source)
+
+
+def _merged(base: Tables, changes: Tables) -> Tables:
+    return base | {
+        key: _merged(base.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
+
+
+def _differs(base: Tables, changes: Tables, *keys: str) -> bool:
+    return any(key in changes and changes[key] != base.get(key) for key in keys)
+
+
+def _drop_dependents(base: Tables, changes: Tables) -> None:
+    """Remove the counts and channel numbers of `base` that `changes` make wrong."""
+    renumbered = []
+    for k, name in enumerate(PLANES):
+        old, new = base["planes"].get(name, {}), changes.get("planes", {}).get(name, {})
+        stale = []
+        if _differs(base, changes, *_SIZES) or _differs(old, new, "pitch", "angle", *_SIZES):
+            stale = ["count", "shift", "channels", "numbering"]
+        elif _differs({"wrapped": False} | base, changes, "wrapped") or _differs(old, new, "count"):
+            stale = ["channels", "numbering"]
+        for key in stale:
+            old.pop(key, None)
+        if "shift" in stale:
+            for anode in base.get("anodes", ()):
+                anode.get("planes", {}).get(name, {}).pop("shift", None)
+        if stale or _differs(old, new, "channels", "first_channel"):
+            renumbered.append(k)
+        if "first_channel" in new and "anodes" in base:
+            base["anodes"][0].get("planes", {}).get(name, {}).pop("first_channel", None)
+    if not renumbered:
+        return
+    base.pop("dead_channels", None)
+    # Channels are numbered anode by anode, so all IDs after the first changed plane's may move.
+    for order, owner in [(0, base), *enumerate(base.get("anodes", ()))]:
+        for name in PLANES[renumbered[0] + 1 if order == 0 else 0 :]:
+            owner.get("planes", {}).get(name, {}).pop("first_channel", None)
+
+
+def _stretch(base: Tables, changes: Tables) -> None:
+    """Scale the inherited boxes, offsets and anode positions with a new height or width."""
+    y, z = (changes[key] / base[key] if key in changes and key in base else 1 for key in _SIZES)
+    for owner in (base, *base.get("anodes", ())):
+        if "position" in owner and "wires" not in base:
+            owner["position"] = [a * b for a, b in zip(owner["position"], (1, y, z), strict=True)]
+        for plane in owner.get("planes", {}).values():
+            for key, factor in zip(_SIZES, (y, z), strict=True):
+                if key in plane:
+                    plane[key] *= factor
+            if "offset" in plane:
+                plane["offset"] = [plane["offset"][0] * y, plane["offset"][1] * z]

@@ -1,0 +1,172 @@
+"""Checks of the callers' tensors, and their folding to the three axes that backends see."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wirelap.errors import InputError
+from wirelap.projection.backends import accumulator
+from wirelap.projection.plan import Entries
+from wirelap.projection.reducing import Source, sources_of
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+BOOL = (torch.bool,)
+
+Values = Tensor | Sequence[Tensor | None]
+
+
+class Layout(NamedTuple):
+    """The axes of a tensor before and after its channel or cell axis."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def shape(self, length: int) -> tuple[int, ...]:
+        return (*self.before, length, *self.after)
+
+    def fold(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(prod(self.before), tensor.shape[len(self.before)], prod(self.after))
+
+    def unfold(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(*self.before, tensor.shape[1], *self.after)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # A conversion that does nothing still costs a tenth of a small call.
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return cast(tensor, accumulator(tensor.dtype))
+
+
+def result_type(source: Tensor, operation: str | None) -> torch.dtype:
+    """Under autocast, sums and products stay in float32, since they overflow float16."""
+    if source.dtype.itemsize == 2 and operation in ("sum", "mean", "prod"):
+        return torch.float32 if torch.is_autocast_enabled(source.device.type) else source.dtype
+    return source.dtype
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor, entries: Entries, dtypes: Sequence[object] | None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise InputError(f"{name} has dtype {tensor.dtype}, but must be {wanted}")
+    if tensor.device != entries.rows.device:
+        raise InputError(
+            f"{name} is on {tensor.device} but the index is on {entries.rows.device}; "
+            "move one of them with .to(device)"
+        )
+
+
+def _differ(shape: Sequence[int], wanted: Sequence[int]) -> bool:
+    # The TorchScript tracer cannot record a comparison of sizes.
+    return not torch.jit.is_tracing() and tuple(shape) != tuple(wanted)
+
+
+def layout_of(name: str, tensor: Tensor, dim: int, length: int, unit: str) -> Layout:
+    """Check that the tensor has `length` channels or cells along `dim`."""
+    shape = tuple(tensor.shape)
+    if not -len(shape) <= dim < len(shape):
+        raise InputError(f"{name} has shape {shape}, so no dim={dim} to hold {length} {unit}")
+    axis = dim % len(shape)
+    if _differ(shape[axis : axis + 1], (length,)):
+        raise InputError(
+            f"{name} has shape {shape}, with {shape[axis]} along dim={dim}, "
+            f"but the index has {length} {unit}"
+        )
+    return Layout(shape[:axis], shape[axis + 1 :])
+
+
+def frame_layout(
+    name: str, frame: Tensor, entries: Entries, dim: int, dtypes: Sequence[object] = FLOATS
+) -> Layout:
+    check_tensor(name, frame, entries, dtypes)
+    return layout_of(name, frame, dim, entries.size, "channels")
+
+
+def values_layout(name: str, values: Tensor, entries: Entries, dim: int) -> Layout:
+    check_tensor(name, values, entries, FLOATS)
+    return layout_of(name, values, dim, entries.cells, "cells")
+
+
+def weights_for(entries: Entries, weights: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Check (N,) or (K, N) weights, and return them as (K, N) to go with values of `dtype`."""
+    if weights is None:
+        return None
+    check_tensor("weights", weights, entries, FLOATS)
+    full = (entries.planes, entries.cells)
+    if _differ(weights.shape, full[-1:] if weights.ndim == 1 else full):
+        raise InputError(f"weights has shape {tuple(weights.shape)}, not {full[-1:]} or {full}")
+    return cast(weights, accumulator(dtype)).expand(full)
+
+
+def mask_for(entries: Entries, mask: Tensor | None, layout: Layout) -> Tensor | None:
+    """Check a mask, and broadcast it to folded values."""
+    if mask is None:
+        return None
+    check_tensor("mask", mask, entries, BOOL)
+    shape, given = layout.shape(entries.cells), tuple(mask.shape)
+    if mask.ndim == 1 and not _differ(given, (entries.cells,)):
+        mask = mask.reshape(entries.cells, *[1] * len(layout.after))
+    if mask.ndim > len(shape) or any(
+        _differ([have], [want]) and _differ([have], [1])
+        for have, want in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise InputError(
+            f"mask has shape {given}; it must be ({entries.cells},) or broadcast to {shape}"
+        )
+    return layout.fold(mask.expand(shape))
+
+
+def checked_sources(
+    entries: Entries,
+    dim: int,
+    values: Values,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    name: str = "values",
+) -> tuple[list[Source], Layout]:
+    """Check the arguments of a scatter."""
+    if not isinstance(values, list | tuple):
+        given = [values]
+    elif len(values) != entries.planes:
+        raise InputError(f"{name} has {len(values)} items, but the index {entries.planes} planes")
+    else:
+        given = [plane for plane in values if plane is not None]
+    if not given:
+        raise InputError(f"{name} must hold at least one tensor")
+    first = given[0]
+    layout = values_layout(name, first, entries, dim)  # type: ignore[arg-type]
+    assert isinstance(first, Tensor)
+    for other in given[1:]:
+        check_tensor(name, other, entries, (first.dtype,))  # type: ignore[arg-type]
+        assert isinstance(other, Tensor)
+        if _differ(other.shape, first.shape):
+            raise InputError(f"{name} mixes shapes {tuple(first.shape)} and {tuple(other.shape)}")
+    folded: Values = (
+        layout.fold(values)
+        if isinstance(values, Tensor)
+        else [None if plane is None else layout.fold(plane) for plane in values]
+    )
+    weights, mask = weights_for(entries, weights, first.dtype), mask_for(entries, mask, layout)
+    return sources_of(entries, folded, weights, mask), layout
+
+
+def check_out(out: Tensor, entries: Entries, layout: Layout) -> None:
+    check_tensor("out", out, entries, FLOATS)
+    if _differ(out.shape, layout.shape(entries.size)):
+        raise InputError(
+            f"out has shape {tuple(out.shape)}, but these values give {layout.shape(entries.size)}"
+        )

@@ -1,0 +1,1 @@
+from wirelap.projection.backends.reference import *  # noqa: F403

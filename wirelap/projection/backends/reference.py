@@ -1,0 +1,182 @@
+"""The primitives in plain torch, over fixed blocks of cells: for any device, and for export."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce as fold
+from math import inf
+
+import torch
+from torch import Tensor
+
+from wirelap.projection.backends import accumulator
+from wirelap.projection.plan import LIMIT, Plan
+
+BLOCK = 16384
+
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
+_OTHERS = ((1, 2), (0, 2), (0, 1))
+
+# Each item is (rows, entry numbers, values, mask) of one plane within one block.
+Stream = Callable[[], Iterator[tuple[Tensor, range, Tensor, Tensor | None]]]
+
+
+def _blocks(plan: Plan) -> Iterator[tuple[slice, list[Tensor]]]:
+    for start in range(0, plan.cells, BLOCK):
+        cells = slice(start, min(start + BLOCK, plan.cells))
+        yield cells, [plan.index[k, cells].long() for k in range(plan.planes)]
+
+
+def _numbers(plan: Plan, cells: slice, k: int) -> range:
+    return range(cells.start * plan.planes + k, cells.stop * plan.planes, plan.planes)
+
+
+def _weighted(values: Tensor, weights: Tensor | None, k: int, cells: slice) -> Tensor:
+    return values if weights is None else values * weights[k, cells, None]
+
+
+def _masked(values: Tensor, mask: Tensor | None, fill: float = 0.0) -> Tensor:
+    return values if mask is None else values.masked_fill(~mask, fill)
+
+
+def _cut(mask: Tensor | None, cells: slice) -> Tensor | None:
+    return None if mask is None else mask[:, cells]
+
+
+def _spread(rows: Tensor, like: Tensor) -> Tensor:
+    return rows[None, :, None].expand_as(like)
+
+
+def gather(
+    plan: Plan,
+    frame: Tensor,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    combine: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    pieces = []
+    for cells, rows in _blocks(plan):
+        parts = (_weighted(frame.index_select(1, r), weights, k, cells) for k, r in enumerate(rows))
+        pieces.append(_masked(fold(_COMBINE[combine], parts), _cut(mask, cells)).to(dtype))
+    return torch.cat(pieces, 1)
+
+
+def _extreme(stream: Stream, zeros: Tensor, reduce: str, empty: float) -> Tensor:
+    worst = -inf if reduce == "amax" else inf
+    best, seen = zeros + worst, torch.zeros_like(zeros)
+    for rows, _, values, mask in stream():
+        best = best.scatter_reduce(1, _spread(rows, values), _masked(values, mask, worst), reduce)
+        if mask is None:
+            seen.index_fill_(1, rows, 1.0)
+        else:
+            seen.index_add_(1, rows, mask.to(seen.dtype))
+    return best.masked_fill(seen == 0, empty)
+
+
+def _winners(stream: Stream, best: Tensor) -> Tensor:
+    first = torch.full_like(best, LIMIT, dtype=torch.int32)
+    for rows, numbers, values, mask in stream():
+        wins = (values == best.index_select(1, rows)) | values.isnan()
+        ids = torch.arange(numbers.start, numbers.stop, numbers.step, device=best.device).int()
+        bids = _masked(torch.where(wins, ids[:, None], LIMIT), mask, LIMIT)
+        first.scatter_reduce_(1, _spread(rows, bids), bids, "amin")
+    return first.masked_fill(first == LIMIT, -1)
+
+
+def scatter(
+    plan: Plan,
+    values: Tensor,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    reduce: str,
+    empty: float,
+    winners: bool,
+) -> list[Tensor]:
+    dtype = accumulator(values.dtype)
+
+    def stream() -> Iterator[tuple[Tensor, range, Tensor, Tensor | None]]:
+        for cells, rows in _blocks(plan):
+            block = values[:, cells].to(dtype)
+            for k, r in enumerate(rows):
+                part = _weighted(block, weights, k, cells)
+                yield r, _numbers(plan, cells, k), part, _cut(mask, cells)
+
+    out = values.new_zeros((values.shape[0], plan.size, values.shape[2]), dtype=dtype)
+    if reduce == "sum":
+        for rows, _, part, keep in stream():
+            out.index_add_(1, rows, _masked(part, keep))
+        return [out]
+    best = _extreme(stream, out, reduce, empty)
+    return [best, _winners(stream, best)] if winners else [best]
+
+
+def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    out = frame.new_empty(plan.planes, plan.cells)
+    for cells, rows in _blocks(plan):
+        for k, r in enumerate(rows):
+            products = frame.index_select(1, r) * values[:, cells]
+            out[k, cells] = _masked(products, _cut(mask, cells)).sum((0, 2))
+    return out
+
+
+def _products(
+    plan: Plan, frame: Tensor, other: Tensor | None = None
+) -> Iterator[tuple[Tensor, range, Tensor, None]]:
+    for cells, rows in _blocks(plan):
+        x = [frame.index_select(1, r) for r in rows]
+        y = None if other is None else [other.index_select(1, r) for r in rows]
+        for k, (a, b) in enumerate(_OTHERS):
+            product = x[a] * x[b] if y is None else x[a] * y[b] + y[a] * x[b]
+            yield rows[k], _numbers(plan, cells, k), product, None
+
+
+def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
+    if frame.dtype == torch.bool:
+        return pair(plan, frame.float(), None) > 0
+    out = frame.new_zeros(frame.shape)
+    for rows, _, product, _ in _products(plan, frame, other):
+        out.index_add_(1, rows, product)
+    return out
+
+
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
+    def stream() -> Iterator[tuple[Tensor, range, Tensor, None]]:
+        return _products(plan, frame)
+
+    zeros = frame.new_zeros(frame.shape)
+    high, low = (_extreme(stream, zeros, reduce, 0.0) for reduce in ("amax", "amin"))
+    if not winners:
+        return torch.cat([high, torch.where(frame < 0, low, high)], 1)
+    high, low = _winners(stream, high), _winners(stream, low)
+    index, others = plan.index.int(), torch.tensor(_OTHERS, device=frame.device)
+    rows = [
+        index[others[won % 3, side], won // 3].masked_fill(won < 0, -1)
+        for won in (high, torch.where(frame < 0, low, high))
+        for side in (0, 1)
+    ]
+    return torch.cat(rows, 1)
+
+
+def route_into(zeros: Tensor, values: Tensor, targets: Tensor) -> Tensor:
+    return zeros.scatter_add_(1, targets.clamp_min(0).long(), values.masked_fill(targets < 0, 0))
+
+
+def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    return route_into(values.new_zeros(values.shape[0], size, values.shape[2]), values, targets)
+
+
+def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tensor, Tensor]:
+    columns = hits.transpose(0, 1).flatten(1)
+
+    def lit() -> Iterator[tuple[int, Tensor]]:
+        for cells, (u, v, w) in _blocks(plan):
+            yield cells.start, columns[u] & columns[v] & columns[w]
+
+    admit(sum(int(block.count_nonzero()) for _, block in lit()))
+    found = [(start, block.nonzero()) for start, block in lit()]
+    column, order = torch.cat([pairs[:, 1] for _, pairs in found]).sort(stable=True)
+    return column, torch.cat([pairs[:, 0] + start for start, pairs in found])[order]

@@ -1,0 +1,197 @@
+"""A function of each cell's three channels, run block by block and recomputed in backward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from wirelap.errors import InputError
+from wirelap.projection import arguments, linear, modes
+from wirelap.projection.arguments import Layout, Values
+from wirelap.projection.backends import reference
+from wirelap.projection.plan import Entries, Plan, plan_of, planned
+from wirelap.projection.reducing import Partial, finished, merged, partial
+from wirelap.projection.rowwise import Collector, borrow
+
+# Elements in each argument of `fn`: on a CPU, what lets a small network stay in the cache.
+CPU_BLOCK = 2**18
+# A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
+LARGE_BLOCK = 2**24
+
+_BATCH_NORM = (
+    "cellwise refuses a batch norm that uses the batch's statistics, since they would depend on "
+    "the blocking; put it in eval mode with running statistics, or use LayerNorm"
+)
+
+
+class _NoBatchNorm(TorchFunctionMode):
+    """Finds a batch norm that a plain function hides in its closure."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is nn.functional.batch_norm and (kwargs or {}).get("training"):
+            raise InputError(_BATCH_NORM)
+        return func(*args, **(kwargs or {}))
+
+
+def _check_function(fn: Callable[..., Values]) -> None:
+    for module in fn.modules() if isinstance(fn, nn.Module) else ():
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if is_norm and (module.training or module.running_mean is None):
+            raise InputError(_BATCH_NORM)
+
+
+@dataclass
+class _Job:
+    """What all the blocks of one call share."""
+
+    fn: Callable[..., Values]
+    dim: int
+    layout: Layout
+    dtype: torch.dtype
+    reduce: str
+    mask: Tensor | None
+
+    def run(
+        self, entries: Entries, start: int, frame: Tensor, features: Any, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Reduce one block. The last result has no elements: it shows `fn`'s type and axes."""
+        planes = [
+            self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))
+            for k in range(entries.planes)
+        ]
+        values = self.fn(*planes) if features is None else self.fn(*planes, features)
+        sources, layout = arguments.checked_sources(
+            entries, self.dim, values, weights, None, "the result of fn"
+        )
+        if self.mask is not None:
+            mask = arguments.mask_for(entries, self._mask_of(start, entries.cells, layout), layout)
+            sources = [source._replace(mask=mask) for source in sources]
+        total = partial(sources, self.reduce)
+        return total.value, total.tally, sources[0].values.new_empty(layout.shape(0))
+
+    def _mask_of(self, start: int, cells: int, layout: Layout) -> Tensor:
+        assert self.mask is not None
+        axis = -1 if self.mask.ndim == 1 else -1 - len(layout.after)
+        if self.mask.ndim < -axis or self.mask.shape[axis] == 1:
+            return self.mask
+        return self.mask.narrow(axis, start, cells)
+
+
+def _compact_blocks(plan: Plan, length: int) -> list[tuple[Tensor, Plan]]:
+    """For each block of cells, the rows that it touches and its index into those."""
+    pieces = (piece.int().unique(return_inverse=True) for piece in plan.index.split(length, 1))
+    return [(rows.long(), planned(local, len(rows))) for rows, local in pieces]
+
+
+def _pieces(tensor: Tensor | None, length: int, dim: int) -> Iterator[Tensor | None]:
+    # One split, because the backward of each separate slice would fill a whole tensor.
+    yield from () if tensor is None else tensor.split(length, dim)
+    while True:
+        yield None
+
+
+def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
+    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
+
+def _run_compact(
+    job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
+) -> tuple[Partial, Tensor]:
+    """Let each block touch its own rows only, so that small blocks cost no more than large."""
+
+    def run(rows: Tensor, plan: Plan, start: int, frame: Tensor, *rest: Any) -> tuple[Any, ...]:
+        frame, local = borrow(frame, rows)
+        with _NoBatchNorm() if start == 0 else nullcontext():
+            return frame, *job.run(plan.entries, start, local, *rest)
+
+    collector = Collector(entries.size, job.reduce)
+    blocks = plan_of(entries.rows, entries.span).derived(_compact_blocks, length)
+    for number, (rows, plan) in enumerate(blocks):
+        frame, value, tally, example = _recomputed(
+            run, rows, plan, number * length, frame, next(features), next(weights)
+        )
+        collector.add(rows, Partial(value, tally))
+    return collector.total, example
+
+
+def _run_whole(
+    job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
+) -> tuple[Partial, Tensor]:
+    """Give each block the whole frame and mutate nothing, as tracers and transforms need."""
+    total = None
+    for start in range(0, max(entries.cells, 1), length):
+        block = entries.of_cells(start, min(start + length, entries.cells))
+        args = (block, start, frame, next(features), next(weights))
+        direct = entries.portable or modes.transformed()
+        value, tally, example = job.run(*args) if direct else _recomputed(job.run, *args)
+        part = Partial(value, tally)
+        total = part if total is None else merged(total, part, job.reduce)
+    assert total is not None
+    return total, example
+
+
+def _block_length(entries: Entries, layout: Layout, frame: Tensor, compact: bool) -> int:
+    if entries.portable:
+        return reference.BLOCK
+    elements = CPU_BLOCK if compact and frame.device.type == "cpu" else LARGE_BLOCK
+    columns = max(1, prod(layout.before) * prod(layout.after))
+    # A power of two, so that few sets of blocks are ever planned. Each block costs a few kB
+    # until backward, so there are never more than 8192.
+    length = 1
+    while length < entries.cells and (
+        2 * length * columns <= elements or length * 8192 < entries.cells
+    ):
+        length *= 2
+    return length
+
+
+def _check_cell_arguments(entries: Entries, dim: int, features: Any, mask: Tensor | None) -> None:
+    if features is not None:
+        arguments.check_tensor("cell_features", features, entries, None)
+        arguments.layout_of("cell_features", features, 0, entries.cells, "cells")
+    if mask is not None:
+        arguments.check_tensor("mask", mask, entries, arguments.BOOL)
+        axis = -1 if mask.ndim == 1 else dim
+        if mask.ndim == 1 or (mask.ndim >= -axis and mask.shape[axis] != 1):
+            arguments.layout_of("mask", mask, axis, entries.cells, "cells")
+
+
+def cellwise(
+    entries: Entries,
+    dim: int,
+    fn: Callable[..., Values],
+    frame: Tensor,
+    reduce: str,
+    features: Tensor | None,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    block: int | None,
+) -> Tensor:
+    layout = arguments.frame_layout("frame", frame, entries, dim)
+    _check_function(fn)
+    _check_cell_arguments(entries, -1 - len(layout.after), features, mask)
+    weights = arguments.weights_for(entries, weights, frame.dtype)
+    if block is not None and block < 1:
+        raise InputError(f"block must be at least 1 cell, not {block}")
+
+    compact = not entries.portable and modes.plain([frame]) and not modes.transformed()
+    length = block or _block_length(entries, layout, frame, compact)
+    job = _Job(fn, dim, layout, frame.dtype, reduce, mask)
+    total, example = (_run_compact if compact else _run_whole)(
+        job,
+        entries,
+        arguments.widened(layout.fold(frame)),
+        length,
+        _pieces(features, length, 0),
+        _pieces(weights, length, 1),
+    )
+    out = arguments.cast(finished(total, reduce), arguments.result_type(example, reduce))
+    return arguments.layout_of("result", example, dim, 0, "cells").unfold(out)

@@ -1,0 +1,39 @@
+"""Which of torch's transforms are watching a call. All use of torch's private flags is here."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    if torch.compiler.is_compiling():
+        return False
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def tracked(*tensors: Tensor | None) -> bool:
+    """Whether a derivative with respect to any of the tensors may be asked for."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return transformed()
+
+
+def plain(arguments: Iterable[object]) -> bool:
+    """Whether the tensors among the arguments are ordinary memory, and nothing is tracing."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    for item in arguments:
+        if isinstance(item, Tensor) and (
+            type(item) not in (Tensor, torch.nn.Parameter)
+            or not torch._C._has_storage(item)
+            or item.is_neg()
+        ):
+            return False
+    return True

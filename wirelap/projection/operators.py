@@ -1,0 +1,164 @@
+"""The backends' primitives as torch operators, so that compile, export and vmap can see them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from wirelap.projection import modes
+from wirelap.projection.backends import accumulator, backend_for, reference
+from wirelap.projection.plan import Entries, Plan, cut, plan_of
+
+_library = torch.library.Library("wirelap", "DEF")
+
+
+def _like(source: Tensor, rows: int, dtype: torch.dtype, value: float | None) -> Tensor:
+    shape = (source.shape[0], rows, source.shape[2])
+    if value is None:
+        return source.new_empty(shape, dtype=dtype)
+    return source.new_full(shape, value, dtype=dtype)
+
+
+# These give each primitive's result where there is nothing to do, and so its shape and type too.
+
+
+def _no_gather(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
+    return _like(frame, span[4], rest[-1], None)
+
+
+def _no_scatter(span: Sequence[int], values: Tensor, *rest: Any) -> list[Tensor]:
+    *_, empty, winners = rest
+    out = _like(values, span[0], accumulator(values.dtype), empty)
+    return [out, _like(values, span[0], torch.int32, -1)] if winners else [out]
+
+
+def _no_dot(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
+    return frame.new_zeros((span[2], span[4]))
+
+
+def _no_pair(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
+    return frame.new_zeros(frame.shape)
+
+
+def _no_extremes(span: Sequence[int], frame: Tensor, winners: bool) -> Tensor:
+    if winners:
+        return _like(frame, 4 * span[0], torch.int32, -1)
+    return _like(frame, 2 * span[0], frame.dtype, 0)
+
+
+def _no_route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    return _like(values, size, values.dtype, 0)
+
+
+def _batched(op: Callable[..., Any], foldable: bool) -> Callable[..., Any]:
+    """A vmap rule: the mapped axis joins `before`; failing that, the samples run one by one."""
+
+    def rule(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        count = info.batch_size
+        axes = [dim if isinstance(dim, int) else None for dim in dims]
+        args = tuple(a if d is None else a.movedim(d, 0) for a, d in zip(args, axes, strict=True))
+        mapped = [(a, d is not None) for a, d in zip(args, axes, strict=True)]
+        # A mapped tensor of three axes is a batch of weights.
+        if not foldable or any(is_mapped and a.ndim == 3 for a, is_mapped in mapped):
+            each = [op(*(a[i] if m else a for a, m in mapped)) for i in range(count)]
+            out = tree_map(lambda *samples: torch.stack(samples), *each)
+        else:
+            before = next(a.shape[1] for a, is_mapped in mapped if is_mapped)
+            folded = [
+                a.expand(count, *a.shape[-3:]).flatten(0, 1) if getattr(a, "ndim", 0) > 2 else a
+                for a in args
+            ]
+            out = tree_map(lambda result: result.unflatten(0, (count, before)), op(*folded))
+        return out, tree_map(lambda _: 0, out)
+
+    return rule
+
+
+def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.wirelap, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, _batched(op, foldable=name != "dot"), lib=_library)
+    return op
+
+
+def _primitive(name: str, schema: str, nothing: Callable[..., Any]) -> Callable[..., Any]:
+    """Register a primitive that takes a plan, and return it as a function of `Entries`."""
+
+    def run(index: Tensor, span: Sequence[int], data: Tensor, *rest: Any) -> Any:
+        if span[4] == 0 or data.numel() == 0:
+            return nothing(span, data, *rest)
+        return getattr(backend_for(data.device), name)(plan_of(index, span), data, *rest)
+
+    op = _register(
+        name, f"(Tensor index, SymInt[] span, {schema}", run, lambda _, *args: nothing(*args)
+    )
+
+    def call(entries: Entries, *args: Any) -> Any:
+        index, span = entries.rows, entries.span
+        if entries.portable and entries.cells:
+            plan = Plan(cut(index, span), entries.size, entries.planes, entries.cells)
+            return getattr(reference, name)(plan, *args)
+        # Going round the dispatcher saves a third of the time of a small call.
+        return run(index, span, *args) if modes.plain(args) else op(index, span, *args)
+
+    return call
+
+
+gather: Callable[..., Tensor] = _primitive(
+    "gather",
+    "Tensor frame, Tensor? weights, Tensor? mask, str combine, ScalarType dtype) -> Tensor",
+    _no_gather,
+)
+scatter: Callable[..., list[Tensor]] = _primitive(
+    "scatter",
+    "Tensor values, Tensor? weights, Tensor? mask, str reduce, float empty, bool winners)"
+    " -> Tensor[]",
+    _no_scatter,
+)
+dot: Callable[..., Tensor] = _primitive(
+    "dot", "Tensor frame, Tensor values, Tensor? mask) -> Tensor", _no_dot
+)
+pair: Callable[..., Tensor] = _primitive("pair", "Tensor frame, Tensor? other) -> Tensor", _no_pair)
+pair_extremes: Callable[..., Tensor] = _primitive(
+    "pair_extremes", "Tensor frame, bool winners) -> Tensor", _no_extremes
+)
+
+
+def _route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    if size == 0 or values.numel() == 0:
+        return _no_route(values, targets, size)
+    return backend_for(values.device).route(values, targets, size)
+
+
+route: Callable[..., Tensor] = _register(
+    "route", "(Tensor values, Tensor targets, SymInt size) -> Tensor", _route, _no_route
+)
+
+
+def _count(index: Tensor, size: int) -> Tensor:
+    rows = index.flatten().long()
+    return rows.new_zeros(size).index_add(0, rows, torch.ones_like(rows))[None, :, None]
+
+
+def _count_plan(plan: Plan) -> Tensor:
+    return _count(plan.index, plan.size)
+
+
+_counts = _register(
+    "counts",
+    "(Tensor index, SymInt[] span) -> Tensor",
+    lambda index, span: plan_of(index, span).derived(_count_plan).clone(),
+    lambda index, span: index.new_empty((1, span[0], 1), dtype=torch.int64),
+)
+
+
+def counts(entries: Entries) -> Tensor:
+    """The number of entries in each row: int64, (1, size, 1)."""
+    if entries.portable:
+        return _count(cut(entries.rows, entries.span), entries.size)
+    result: Tensor = _counts(entries.rows, entries.span)
+    return result

@@ -1,0 +1,116 @@
+"""A checked index, and whatever the backends derive from it once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from wirelap.errors import InputError
+
+# Rows and entries are numbered in int32, which halves the traffic of schedules and winners.
+LIMIT = 2**31 - 1
+
+Derived = TypeVar("Derived")
+
+
+class Entries(NamedTuple):
+    """Some planes and cells of an index, in a form that torch's tracers can follow.
+
+    The entry (k, cell) has the number `cell * K + k`, both counted within these ranges.
+    """
+
+    rows: Tensor  # (K, N), the whole index
+    size: int
+    first_plane: int
+    planes: int
+    first_cell: int
+    cells: int
+    portable: bool = False
+
+    @property
+    def span(self) -> list[int]:
+        return [self.size, self.first_plane, self.planes, self.first_cell, self.cells]
+
+    def of_planes(self, start: int, stop: int) -> Entries:
+        return self._replace(first_plane=self.first_plane + start, planes=stop - start)
+
+    def of_plane(self, k: int) -> Entries:
+        return self.of_planes(k, k + 1)
+
+    def of_cells(self, start: int, stop: int) -> Entries:
+        return self._replace(first_cell=self.first_cell + start, cells=stop - start)
+
+
+class Plan:
+    """A (K, N) index whose values are known to lie in [0, size). Nothing may change it."""
+
+    def __init__(self, index: Tensor, size: int, planes: int, cells: int) -> None:
+        self.index, self.size, self.planes, self.cells = index, size, planes, cells
+        self._derived: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return planned, (self.index, self.size)
+
+    @property
+    def entries(self) -> Entries:
+        return Entries(self.index, self.size, 0, self.planes, 0, self.cells)
+
+    def derived(self, make: Callable[..., Derived], *options: Hashable) -> Derived:
+        """Return `make(self, *options)`, computed on first use."""
+        key = (make, *options)
+        if key not in self._derived:
+            with torch.inference_mode(False):
+                self._derived.setdefault(key, make(self, *options))
+        result: Derived = self._derived[key]
+        return result
+
+
+_alive: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+
+
+def _identity(index: Tensor, size: int) -> Hashable:
+    return index.data_ptr(), index.device, index.shape, index.stride(), index.dtype, size
+
+
+def planned(index: Tensor, size: int) -> Plan:
+    """Check a (K, N) integer tensor, and copy it into a plan of the narrowest type."""
+    if not 0 <= size <= LIMIT:
+        raise InputError(f"size must be from 0 to {LIMIT:,}, not {size:,}")
+    if index.numel() > LIMIT:
+        raise InputError(f"the index has {index.numel():,} entries; the limit is {LIMIT:,}")
+    with torch.inference_mode(False):
+        # torch has no minimum of its wider unsigned types.
+        signed = index if index.dtype.is_signed else index.long()
+        if index.numel() and not 0 <= int(signed.min()) <= int(signed.max()) < size:
+            k, cell = ((signed < 0) | (signed.long() >= size)).nonzero()[0].tolist()
+            raise InputError(
+                f"index {index[k, cell].item()} (plane {k}, cell {cell}) is out of range "
+                f"for {size} rows; it must be a row in [0, {size}), not a channel ID"
+            )
+        dtype = torch.uint16 if size <= 2**16 else torch.int32
+        narrow = index.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    plan = _alive[_identity(narrow, size)] = Plan(narrow, size, *narrow.shape)
+    return plan
+
+
+def cut(index: Tensor, span: Sequence[int]) -> Tensor:
+    """The part of an index that `Entries.span` names."""
+    _, first_plane, planes, first_cell, cells = span
+    return index.narrow(0, first_plane, planes).narrow(1, first_cell, cells)
+
+
+def _part(plan: Plan, *span: int) -> Plan:
+    index = cut(plan.index, span).contiguous()
+    return Plan(index, plan.size, *index.shape)
+
+
+def plan_of(index: Tensor, span: Sequence[int]) -> Plan:
+    """Find the plan behind an operator's arguments. A foreign tensor is checked afresh."""
+    plan = _alive.get(_identity(index, span[0])) or planned(index, span[0])
+    if span[2] == plan.planes and span[4] == plan.cells:
+        return plan
+    return plan.derived(_part, *span)

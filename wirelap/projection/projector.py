@@ -1,0 +1,141 @@
+"""`Projector`: the index of a detector's three planes, and what only three planes can do."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from wirelap.errors import InputError
+from wirelap.projection import arguments, coincidence, softmax
+from wirelap.projection.active import ActiveCells, Positions
+from wirelap.projection.arguments import Values, cast, check_choice, result_type
+from wirelap.projection.cells_chans import read_cells_chans
+from wirelap.projection.cellwise import cellwise
+from wirelap.projection.coincidence import Coincidence
+from wirelap.projection.index import PersistentIndex, as_indices
+from wirelap.projection.reducing import REDUCES
+
+
+class Cells(Protocol):
+    """What a projector reads from a `CellMap`."""
+
+    @property
+    def cells_chans(self) -> NDArray[np.integer]: ...
+    @property
+    def channel_ids(self) -> NDArray[np.integer]: ...
+    @property
+    def centers(self) -> NDArray[np.floating]: ...
+    @property
+    def face(self) -> NDArray[np.integer]: ...
+    @property
+    def drift(self) -> NDArray[np.floating]: ...
+
+
+class Projector(PersistentIndex):
+    """Moves tensors between a map's channels, (..., C, T), and its cells, (..., N, T)."""
+
+    _positions: Positions | None = None
+
+    def __init__(self, cells: Cells, dim: int = -2) -> None:
+        if not hasattr(cells, "cells_chans"):
+            raise InputError(
+                f"cells must be a CellMap, from wirelap.build or wirelap.load, not "
+                f"{type(cells).__name__}; for a tensor or a .pt file use Projector.from_cells_chans"
+            )
+        super().__init__(cells.cells_chans, len(cells.channel_ids), dim)
+        self._positions = Positions(cells.centers, cells.face, cells.drift)
+
+    @classmethod
+    def from_cells_chans(
+        cls,
+        cells_chans: Tensor | ArrayLike | os.PathLike[str],
+        channels: int = 2560,
+        dim: int = -2,
+    ) -> Self:
+        """Make a projector from (3, N) rows, or from a .pt file with such a tensor for each face."""
+        if isinstance(cells_chans, str | os.PathLike):
+            cells_chans = read_cells_chans(cells_chans)
+        indices = as_indices(cells_chans)
+        if indices.ndim != 2 or len(indices) != 3:
+            raise InputError(f"cells_chans must have shape (3, N), not {tuple(indices.shape)}")
+        projector = cls.__new__(cls)
+        PersistentIndex.__init__(projector, indices, channels, dim)
+        return projector
+
+    def coincidence(
+        self, frame: Tensor, reduce: str = "amax", exclusive: bool = False
+    ) -> Coincidence:
+        """With p the product of a cell's other two channels, reduce over each channel's cells:
+        `mp2 = reduce(p)` and `mp3 = reduce(frame * p)`, both shaped like the frame.
+
+        `reduce` is "amax", "sum" or "mean"; a bool frame takes "amax" and gives bool.
+        `exclusive` multiplies `mp2` by `1 - frame`.
+        """
+        entries = self._entries()
+        dtypes = (*arguments.FLOATS, torch.bool)
+        layout = arguments.frame_layout("frame", frame, entries, self.dim, dtypes)
+        if frame.dtype == torch.bool:
+            check_choice("reduce, for a bool frame,", reduce, ("amax",))
+            mp2, mp3 = coincidence.of_hits(entries, layout.fold(frame), exclusive)
+        else:
+            check_choice("reduce", reduce, ("amax", "sum", "mean"))
+            folded = arguments.widened(layout.fold(frame))
+            mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive)
+        dtype = result_type(frame, reduce)
+        return Coincidence(layout.unfold(cast(mp2, dtype)), layout.unfold(cast(mp3, dtype)))
+
+    def cellwise(
+        self,
+        fn: Callable[..., Values],
+        frame: Tensor,
+        reduce: str = "sum",
+        cell_features: Tensor | None = None,
+        weights: Tensor | None = None,
+        mask: Tensor | None = None,
+        block: int | None = None,
+    ) -> Tensor:
+        """`scatter(fn(*gather(frame)), reduce, weights, mask)`, in bounded memory.
+
+        `fn` sees blocks of cells, which it must treat independently, and returns one tensor or
+        three. `cell_features`, (N, ...), is cut alike and passed as a fourth argument. `block` is
+        the number of cells at a time; by default it follows the device and the frame's size.
+        """
+        check_choice("reduce", reduce, REDUCES)
+        entries = self._entries()
+        return cellwise(entries, self.dim, fn, frame, reduce, cell_features, weights, mask, block)
+
+    def _per_row(
+        self, operation: Callable[..., Tensor], logits: Tensor, plane: int, mask: Tensor | None
+    ) -> Tensor:
+        check_choice("plane", plane, (0, 1, 2))
+        entries = self._entries().of_plane(plane)
+        layout = arguments.values_layout("logits", logits, entries, self.dim)
+        out = operation(entries, layout.fold(logits), arguments.mask_for(entries, mask, layout))
+        return layout.unfold(cast(out, result_type(logits, "sum")))
+
+    def softmax(self, logits: Tensor, plane: int, mask: Tensor | None = None) -> Tensor:
+        """Normalise (..., N, T) over the cells that share a channel of one plane (0, 1 or 2).
+
+        A logit of -inf counts as masked, and a channel whose cells are all masked gives 0.
+        """
+        return self._per_row(softmax.softmax, logits, plane, mask)
+
+    def entropy(self, logits: Tensor, plane: int, mask: Tensor | None = None) -> Tensor:
+        """The entropy of `softmax` in nats, as a frame (..., C, T) that is 0 on other planes."""
+        return self._per_row(softmax.entropy, logits, plane, mask)
+
+    def active(self, hits: Tensor) -> ActiveCells:
+        """The (cell, tick) pairs whose three channels are True, in (C, T) or (batch, C, T)."""
+        find: Any = ActiveCells
+        if torch.compiler.is_compiling():
+            find = torch.compiler.disable(_find_active)
+        found: ActiveCells = find(self._plan, self.dim, hits, self._positions)
+        return found
+
+
+def _find_active(*args: Any) -> ActiveCells:
+    return ActiveCells(*args)

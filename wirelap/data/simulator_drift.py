@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wirelap.configs.training_simulation import SimulationConfig
-from wirelap.data.deposits import Deposits, Floats
+from wirelap.data.deposits import Deposits
 from wirelap.data.simulator_readout import MARGIN
 from wirelap.geometry import CellMap
 
@@ -49,7 +49,7 @@ def drift(deposits: Deposits, cells: CellMap, config: SimulationConfig) -> Itera
 
 
 def _shares(
-    edges: Floats, means: Floats, sigmas: Floats
+    edges: NDArray[np.floating], means: NDArray[np.floating], sigmas: NDArray[np.floating]
 ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """`(n, K)` bins near each of n Gaussians, and its share in each. What misses all is lost."""
     first = edges.searchsorted(means - _REACH * sigmas, "right") - 1

@@ -1,0 +1,144 @@
+"""`wirelap evaluate`: scoring a network on events, and the report of it."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice, pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from wirelap.app import training_plots as plots
+from wirelap.app.checkpoints import CACHE, Checkpoint
+from wirelap.app.devices import choose_device
+from wirelap.app.training_setup import configured, count_workers, maps_of, note, progress
+from wirelap.data.datasets import Events, FileEvents, Sample, open_events
+from wirelap.errors import InputError
+from wirelap.files import replacing
+from wirelap.models.metrics import ANGLE_EDGES, FIGURES, THRESHOLDS, Scores
+
+_HALF = len(THRESHOLDS) // 2  # the threshold of 0.5, which is Wire-Cell's default
+
+
+class Request(NamedTuple):
+    """What to score: the events of `frames`, or else the held-out ones."""
+
+    frames: list[Path]
+    truth: list[Path]
+    events: int | None
+    purity: float
+    displays: int
+
+
+def evaluate_run(
+    run: Path,
+    detector: str | None,
+    request: Request,
+    output: Path | None,
+    as_json: bool,
+    device: str,
+) -> None:
+    """Print the scores, and write them and their plots."""
+    checkpoint, chosen = Checkpoint.load(run), choose_device(device)
+    files = {"files": request.frames, "truth_files": request.truth}
+    config = configured(checkpoint.config, detector, data=files if any(files.values()) else None)
+    maps = maps_of(config)
+    network, scores = checkpoint.network(maps[0]), Scores(maps[0])
+    output = output or checkpoint.path.parent / "evaluation"
+    with ExitStack() as stack:
+        with progress("Reading files") as advance:
+            events: Events
+            if request.frames:
+                output.mkdir(parents=True, exist_ok=True)
+                cache = stack.enter_context(TemporaryDirectory(prefix=".wirelap-", dir=output))
+                events = FileEvents.open(maps, config.data, cache, advance)
+            else:
+                events = open_events(maps, config, checkpoint.path.parent / CACHE, advance)[1]
+        for text in (f"Scoring step {checkpoint.step} on {events}", *events.warnings):
+            note(text)
+        count = min(len(events), request.events or len(events))
+        advance = stack.enter_context(progress("Scoring"))
+        results = predictions(network, events, chosen, count_workers(config.training, chosen.type))
+        for number, (sample, probability) in enumerate(islice(results, count)):
+            add_to(scores, sample, probability)
+            if number < request.displays:
+                figure = plots.event_figure(
+                    sample, probability.numpy(), maps[0], config.data.inputs
+                )
+                plots.save(figure, output / f"event-{number}.png")
+            advance(number + 1, count)
+
+    report = {"step": checkpoint.step, "events": count, **summary(scores, request.purity)}
+    with replacing(output / "scores.json") as draft:
+        draft.write_text(json.dumps(report, indent=2) + "\n")
+    plots.save(plots.curves_figure(scores), output / "curves.png")
+    if any(plane["by_angle"] for plane in report["planes"].values()):
+        plots.save(plots.angles_figure(scores), output / "angles.png")
+    if as_json:
+        print(json.dumps(report))
+    else:
+        Console().print(table(report))
+    note(f"The scores of {count} event(s), and their plots, are in {output}")
+
+
+def predictions(
+    network: nn.Module, events: Events, device: torch.device, workers: int = 0
+) -> Iterator[tuple[Sample, Tensor]]:
+    """Each whole event, with the network's probabilities for it, `(C, T)` on the CPU."""
+    network = network.to(device).eval()
+    for sample in DataLoader(events, batch_size=None, collate_fn=_as_is, num_workers=workers):
+        with torch.no_grad():
+            probability = network(torch.from_numpy(sample.frame)[None].to(device)).sigmoid().cpu()
+        if probability.isnan().any():
+            raise InputError(f"{sample.name}: the network gives NaN")
+        yield sample, probability[0, 0]
+
+
+def _as_is(sample: Any) -> Any:
+    return sample
+
+
+def add_to(scores: Scores, sample: Sample, probability: Tensor) -> None:
+    signal, live = (torch.from_numpy(pixels[0]) for pixels in (sample.signal, sample.live))
+    angle = torch.from_numpy(sample.angle[0]) if sample.angle.size else None
+    scores.add(probability, signal, live, angle)
+
+
+def summary(scores: Scores, purity: float) -> dict[str, Any]:
+    """For each plane, the figures over all angles and in each bin of angle that has tracks."""
+
+    def row(plane: int, angles: tuple[int, int] | None) -> dict[str, float | None]:
+        figures = {name: curve[_HALF] for name, curve in scores.curves([plane], angles).items()}
+        figures["roi_efficiency_at_purity"] = scores.efficiency_at(purity, [plane], angles)
+        known = {name: None if math.isnan(x) else float(x) for name, x in figures.items()}
+        return {"true_rois": scores.true_rois([plane], angles), **known}
+
+    planes = {}
+    for plane, name in enumerate("UVW"):
+        bins = [edges for edges in pairwise(ANGLE_EDGES) if scores.true_rois([plane], edges)]
+        by_angle = {f"{low}-{high}": row(plane, (low, high)) for low, high in bins}
+        planes[name] = {**row(plane, None), "by_angle": by_angle}
+    return {"threshold": float(THRESHOLDS[_HALF]), "purity": purity, "planes": planes}
+
+
+def table(report: dict[str, Any]) -> Table:
+    """`summary`, for the terminal."""
+    result = Table(caption=f"In %, at a threshold of {report['threshold']:g} but for the last")
+    names = [name.replace("_", "\n").replace("roi", "ROI") for name in FIGURES]
+    last = f"ROI eff. at\npurity {report['purity'] * 100:g}"
+    for heading in ("plane,\nangle", "true\nROIs", *names, last):
+        result.add_column(heading.replace("efficiency", "eff."), justify="right")
+    for plane, whole in report["planes"].items():
+        for angles, row in {"all": whole, **whole["by_angle"]}.items():
+            figures = [row[name] for name in (*FIGURES, "roi_efficiency_at_purity")]
+            percents = ("-" if x is None else f"{100 * x:.1f}" for x in figures)
+            result.add_row(f"{plane} {angles:>5}", str(row["true_rois"]), *percents)
+        result.add_section()
+    return result

@@ -1,0 +1,86 @@
+"""What a network trains on, and how frames become it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wirelap.configs.training import DataConfig
+from wirelap.data.frame import Frame
+
+
+class Sample(NamedTuple):
+    """One event on one anode, on T rebinned ticks. A DataLoader stacks these into tensors.
+
+    Attributes:
+        frame: `(tags, C, T)` float32, the scaled inputs; zero where they are not live.
+        signal: `(1, C, T)` bool, where the truth is above the threshold.
+        live: `(1, C, T)` bool; false on dead channels and on padding.
+        angle: `(1, C, T)`, the track's angle in degrees on signal pixels; empty if unknown.
+        name: the file and the event, for messages.
+    """
+
+    frame: NDArray[np.float32]
+    signal: NDArray[np.bool_]
+    live: NDArray[np.bool_]
+    angle: NDArray[np.float32]
+    name: str
+
+
+def on_ticks(frame: Frame, ticks: range) -> Frame:
+    """The frame cut, or padded with zeros, to a range of absolute ticks."""
+    length = frame.data.shape[-1]
+    if (frame.first_tick, length) == (ticks.start, len(ticks)):
+        return frame
+    start = max(ticks.start, frame.first_tick)
+    stop = max(start, min(ticks.stop, frame.first_tick + length))
+    target = slice(start - ticks.start, stop - ticks.start)
+    source = slice(start - frame.first_tick, stop - frame.first_tick)
+    data = np.zeros((*frame.data.shape[:-1], len(ticks)), np.float32)
+    dead = np.zeros(data.shape[-2:], bool)
+    data[..., target], dead[:, target] = frame.data[..., source], frame.dead[:, source]
+    return replace(frame, data=data, dead=dead, first_tick=ticks.start)
+
+
+def rebinned(frame: Frame, config: DataConfig) -> Frame:
+    """The frame in the config's window, with each `rebin` ticks averaged.
+
+    Bins are counted from the window's start, or else from tick 0, so that frames which start at
+    different ticks still share their bins. `first_tick` of the result counts bins.
+    """
+    size = config.rebin
+    if config.ticks:
+        frame = replace(on_ticks(frame, range(*config.ticks)), first_tick=0)
+    length = frame.data.shape[-1]
+    first = frame.first_tick // size
+    end = -(-(frame.first_tick + length) // size) if length else first
+    frame = on_ticks(frame, range(first * size, end * size))
+    bins = (end - first, size)
+    # A product with a vector is many times faster than a mean over a short axis.
+    data = np.einsum(
+        "...k,k", frame.data.reshape(*frame.data.shape[:-1], *bins), np.full(size, 1 / size, "f4")
+    )
+    dead = np.zeros(data.shape[-2:], bool)
+    rows = frame.dead.any(axis=1)
+    dead[rows] = frame.dead[rows].reshape(rows.sum(), *bins).any(axis=2)
+    return replace(frame, data=data, dead=dead, first_tick=first)
+
+
+def make_sample(
+    inputs: Frame, truth: Frame, dead: NDArray[np.bool_], config: DataConfig, name: str
+) -> Sample:
+    """Pair rebinned frames on the inputs' ticks; `dead` is `(C,)`, the map's dead channels.
+
+    The truth's tags are the charge and, if there is a second, the charge times the track's angle.
+    """
+    window = inputs if inputs.data.size else truth
+    ticks = range(window.first_tick, window.first_tick + max(window.data.shape[-1], 1))
+    inputs, truth = on_ticks(inputs, ticks), on_ticks(truth, ticks)
+    live = ~(inputs.dead | truth.dead | dead[:, None])
+    signal = truth.data[:1] > config.threshold
+    weighted = truth.data[1:]
+    angle = np.divide(weighted, truth.data[:1], out=np.zeros_like(weighted), where=signal)
+    frame = inputs.data * live
+    frame /= config.scale
+    return Sample(frame, signal, live[None], angle, name)

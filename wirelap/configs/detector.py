@@ -41,6 +41,7 @@ class PlaneConfig(Placement):
     width: Length | None = None
     depth: Coordinate | None = None
     count: Count | None = None
+    back_shift: Coordinate = 0.0
     channels: Count | None = None
     numbering: Annotated[tuple[Numbering, ...], Field(min_length=1, max_length=2)] | None = None
 

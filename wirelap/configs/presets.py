@@ -78,7 +78,7 @@ def _drop_dependents(base: Tables, changes: Tables) -> None:
         old, new = base["planes"].get(name, {}), changes.get("planes", {}).get(name, {})
         stale = []
         if _differs(base, changes, *_SIZES) or _differs(old, new, "pitch", "angle", *_SIZES):
-            stale = ["count", "shift", "channels", "numbering"]
+            stale = ["count", "shift", "back_shift", "channels", "numbering"]
         elif _differs({"wrapped": False} | base, changes, "wrapped") or _differs(old, new, "count"):
             stale = ["channels", "numbering"]
         for key in stale:

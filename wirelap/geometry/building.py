@@ -8,8 +8,8 @@ from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.cells import FINDERS, Definition, estimate_cells, find_cells
 from wirelap.geometry.limits import check_cells
 from wirelap.geometry.rows import list_channels, rows_of
-from wirelap.geometry.sources import Detector, Source, describe, naming, open_detector
-from wirelap.geometry.wires import Anodes
+from wirelap.geometry.sources import Detector, Source, describe, open_detector
+from wirelap.geometry.wires import Anodes, naming
 
 
 def build(

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 
 from wirelap.errors import InputError
-from wirelap.geometry.limits import check_wires
+from wirelap.geometry.limits import MAX_CELLS, check_cells, check_wires
 from wirelap.geometry.strips import COLLINEAR
 from wirelap.geometry.wires import Floats, Ints
 
@@ -75,9 +76,13 @@ def wrap(grid: Grid, channels: int | None = None) -> list[Ints]:
     return [wire % channels, (wire[::-1] + channels // 2) % channels]
 
 
-def estimate_grid_cells(grids: list[Grid]) -> float:
-    """About how many U x V crossings there are, before any wire is drawn."""
-    u, v = grids[:2]
+def check_crossings(grids: list[Grid]) -> None:
+    """Refuse a face with too many cells before its wires are drawn."""
     area = float(np.prod(np.min([grid.size for grid in grids], axis=0)))
-    sine = abs(math.sin(math.radians(u.angle - v.angle)))
-    return min(area * sine / u.pitch / v.pitch, u.count * v.count)
+    crossings = 0.0
+    for a, b in combinations(grids, 2):
+        sine = abs(math.sin(math.radians(a.angle - b.angle)))
+        crossings += min(area * sine / a.pitch / b.pitch, a.count * b.count)
+    # `nearest` keeps only the U x V crossings, and `build` makes the exact check.
+    if crossings > 10 * MAX_CELLS:
+        check_cells(crossings)

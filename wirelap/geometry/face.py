@@ -9,7 +9,7 @@ import numpy as np
 from wirelap.configs import PLANES
 from wirelap.errors import InputError
 from wirelap.geometry.strips import Strips, find_strips
-from wirelap.geometry.wires import Bools, FaceWires, Floats, Wires
+from wirelap.geometry.wires import Bools, FaceWires, Floats, Wires, by_anode, naming
 
 _PARALLEL = 1e-3  # the sine of the least angle between two planes
 _FLAT = 1e-2  # a plane's thickness over its size
@@ -56,12 +56,10 @@ class Face:
 
 def measure_faces(faces: list[FaceWires]) -> tuple[Face, ...]:
     """Find the strips of each face, or say why it can have no cells."""
-    measured = []
+    measured, anodes = [], by_anode(faces)
     for wires in faces:
-        try:
-            measured.append(_measure(wires, faces))
-        except InputError as error:
-            raise InputError(f"{wires}: {error}") from None
+        with naming(wires):
+            measured.append(_measure(wires, anodes[wires.anode]))
     return tuple(measured)
 
 
@@ -69,7 +67,7 @@ def _other_axes(axis: int) -> list[int]:
     return [other for other in range(3) if other != axis]
 
 
-def _measure(wires: FaceWires, faces: list[FaceWires]) -> Face:
+def _measure(wires: FaceWires, anode: list[FaceWires]) -> Face:
     if len(wires.planes) != 3:
         raise InputError(f"has {len(wires.planes)} planes; a cell needs three")
     for name, plane in zip(PLANES, wires.planes, strict=True):
@@ -93,7 +91,7 @@ def _measure(wires: FaceWires, faces: list[FaceWires]) -> Face:
     # Electrons pass U before they reach W. Flattened planes face away from the anode's other face.
     lead = depths[0] - depths[2]
     if abs(lead) < 1e-6:
-        siblings = [f.planes[-1] for f in faces if f.anode == wires.anode and f.planes]
+        siblings = [f.planes[-1] for f in anode if f.planes]
         lead = depths[2] - np.concatenate([plane.ends[..., axis] for plane in siblings]).mean()
     face = Face(wires, axis, -1 if lead < -1e-6 else 1, depths, planes)
     if (face.region[1] <= face.region[0]).any():
@@ -102,7 +100,5 @@ def _measure(wires: FaceWires, faces: list[FaceWires]) -> Face:
 
 
 def _strips(name: str, wires: Wires, axis: int) -> Strips:
-    try:
+    with naming(f"plane {name}"):
         return find_strips(wires.ends[..., _other_axes(axis)], wires.channels)
-    except InputError as error:
-        raise InputError(f"plane {name}: {error}") from None

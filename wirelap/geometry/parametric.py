@@ -1,12 +1,14 @@
 """The wires of a detector that a config gives as parameters."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from wirelap.configs import PLANES, AnodeConfig, DetectorConfig, PlaneConfig
 from wirelap.errors import InputError
-from wirelap.geometry.drawing import Grid, estimate_grid_cells, wrap
-from wirelap.geometry.limits import MAX_CELLS, check_cells, check_wires
-from wirelap.geometry.wires import FaceWires, Ints, Wires
+from wirelap.geometry.drawing import Grid, check_crossings, wrap
+from wirelap.geometry.limits import check_wires
+from wirelap.geometry.wires import FaceWires, Ints, Wires, naming
 
 _DEPTHS = (15.0, 10.0, 5.0)  # mm from the anode's position to U, V and W, unless given
 
@@ -15,18 +17,15 @@ def draw_detector(config: DetectorConfig) -> list[FaceWires]:
     """Every face of a resolved config."""
     anodes = config.anodes or (AnodeConfig(ident=0),)
     grids = [[_grid(config, anode, k) for k in range(3)] for anode in anodes]
-    if (crossings := estimate_grid_cells(grids[0])) > MAX_CELLS:
-        check_cells(crossings)
+    check_crossings(grids[0])
     check_wires(sum(grid.count for three in grids for grid in three) * (1 + bool(config.wrapped)))
     channels = _Channels(config)
     faces = []
     for anode, three in zip(anodes, grids, strict=True):
         planes = []
         for k, grid in enumerate(three):
-            try:
+            with naming(f"anode {anode.ident}, planes.{PLANES[k]}"):
                 planes.append(_draw_plane(config, anode, k, grid, channels))
-            except InputError as error:
-                raise InputError(f"anode {anode.ident}, planes.{PLANES[k]}: {error}") from None
         for f, wires in enumerate(zip(*planes, strict=True)):
             faces.append(FaceWires(anode.ident, anode.first_face + f, wires))
     return faces
@@ -50,7 +49,9 @@ def _draw_plane(
     depth = (_DEPTHS[k] if depth is None else depth) * (1 if anode.facing == "+x" else -1)
     ends = [grid.ends(0, x + depth)]
     if config.wrapped:
-        ends.append(grid.turned(z).ends(0, x - depth))
+        back = grid.turned(z)
+        back = replace(back, shift=back.shift + config.planes[k].back_shift)
+        ends.append(back.ends(0, x - depth))
     numbers = _numbers(config.planes[k], grid, len(ends), wraps=len(ends) == 2 and k < 2)
     first = channels.first(anode, k, max(int(n.max(initial=0)) for n in numbers) + 1)
     return [Wires(e, first + n) for e, n in zip(ends, numbers, strict=True)]

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +12,8 @@ from wirelap.configs.reading import suggestion
 from wirelap.errors import InputError
 from wirelap.geometry.face import Face, measure_faces
 from wirelap.geometry.parametric import draw_detector
-from wirelap.geometry.wires import Anodes, FaceWires, choose_anodes
+from wirelap.geometry.variants import vary
+from wirelap.geometry.wires import Anodes, FaceWires, choose_anodes, naming
 from wirelap.geometry.wires_file import MM_IN, find_file, read_wires
 
 Source = str | os.PathLike[str] | DetectorConfig
@@ -29,15 +28,6 @@ class Detector:
     digest: str
     config: DetectorConfig | None
     wires_file: Path | None
-
-
-@contextmanager
-def naming(place: object) -> Iterator[None]:
-    """Put `place` in front of any complaint about the input."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def describe(source: Source) -> str:
@@ -103,7 +93,7 @@ def _read_variant(config: DetectorConfig, path: Path, units: str | None) -> list
     with naming(path):
         faces = read_wires(path, units)
         _check_units(measure_faces(choose_anodes(faces, None)), units)
-    return faces
+    return vary(faces, config)
 
 
 def _check_units(faces: tuple[Face, ...], units: str | None) -> None:

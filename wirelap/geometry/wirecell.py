@@ -1,13 +1,11 @@
 """Wire-Cell wires files: JSON lists of anodes, faces, planes, wires and points."""
 
-import json
 from collections import Counter
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from wirelap.errors import InputError
 from wirelap.geometry.limits import check_wires
@@ -20,8 +18,8 @@ _NUMBER = {int, float}
 def parse_store(text: str) -> list[FaceWires]:
     """The faces in the text of a wires file, in the file's own units."""
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = from_json(text)
+    except ValueError as error:
         raise InputError(f"not valid JSON: {error}") from None
     store = document.get("Store") if isinstance(document, dict) else None
     if not isinstance(store, dict):
@@ -31,10 +29,11 @@ def parse_store(text: str) -> list[FaceWires]:
     tails, heads = (_numbers(store, "Wire", end) for end in ("tail", "head"))
     ends = points[_checked(np.stack([tails, heads], axis=1), len(points), "wires", "points")]
 
-    plane_idents, face_idents = (_numbers(store, kind, "ident") for kind in ("Plane", "Face"))
+    face_idents = _numbers(store, "Face", "ident")
     wires_of = _references(store, "Plane", "wires", len(channels))
     planes_of = _references(store, "Face", "planes", len(wires_of))
     faces_of = _references(store, "Anode", "faces", len(planes_of))
+    check_wires(sum(map(len, wires_of)))
     planes = [Wires(ends[wires], channels[wires]) for wires in wires_of]
     anodes = _numbers(store, "Anode", "ident").tolist()
     for ident, uses in Counter(anodes).most_common(1):
@@ -44,8 +43,6 @@ def parse_store(text: str) -> list[FaceWires]:
     for anode, members in zip(anodes, faces_of, strict=True):
         for face in members:
             order = planes_of[face]
-            if sorted(plane_idents[order]) == [0, 1, 2]:
-                order = order[plane_idents[order].argsort()]
             check_wires(wire_count := wire_count + sum(len(wires_of[k]) + 1 for k in order))
             faces.append(FaceWires(anode, int(face_idents[face]), tuple(planes[k] for k in order)))
     return faces

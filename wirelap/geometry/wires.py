@@ -1,6 +1,7 @@
 """The wire model: every source of a detector is read into a list of `FaceWires`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -36,25 +37,40 @@ class FaceWires:
         return f"anode {self.anode}, face {self.ident}"
 
 
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Put `place` in front of any complaint about the input."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def by_anode(faces: list[FaceWires]) -> dict[Any, list[FaceWires]]:
+    """The faces of each anode ident."""
+    anodes: dict[Any, list[FaceWires]] = {}
+    for face in faces:
+        anodes.setdefault(face.anode, []).append(face)
+    return anodes
+
+
 def choose_anodes(faces: list[FaceWires], anode: Anodes) -> list[FaceWires]:
     """The faces of some anodes, in the order asked for; `None` is the first anode."""
-    by_anode: dict[Any, list[FaceWires]] = {}
-    for face in faces:
-        by_anode.setdefault(face.anode, []).append(face)
+    anodes = by_anode(faces)
     if not faces:
         raise InputError("holds no anode with a face")
     wanted: list[Any]
     if anode is None:
         wanted = [faces[0].anode]
     elif isinstance(anode, str):
-        wanted = list(by_anode) if anode == "all" else [anode]
+        wanted = list(anodes) if anode == "all" else [anode]
     else:
         wanted = list(anode) if isinstance(anode, Iterable) else [anode]
     for ident in wanted or [anode]:
-        if not isinstance(ident, Integral) or ident not in by_anode:
-            known = ", ".join(map(str, by_anode))
+        if not isinstance(ident, Integral) or ident not in anodes:
+            known = ", ".join(map(str, anodes))
             raise InputError(f"no anode with ident {ident!r}; the idents are {known} (or 'all')")
-    return [face for ident in dict.fromkeys(wanted) for face in by_anode[ident]]
+    return [face for ident in dict.fromkeys(wanted) for face in anodes[ident]]
 
 
 def ranges(first: Ints, stop: Ints) -> tuple[Ints, Ints]:

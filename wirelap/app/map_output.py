@@ -1,0 +1,78 @@
+"""What `wirelap build` writes: a map, `cells_chans` tensors or a wires file."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from wirelap.app.terminal import printable
+from wirelap.errors import InputError
+from wirelap.files import replacing
+from wirelap.geometry import CellMap, write_wires
+from wirelap.geometry.building import map_detector
+from wirelap.geometry.cells import Definition
+from wirelap.geometry.sources import open_detector
+from wirelap.geometry.wires import Anodes, naming
+
+_MAPS = (".h5", ".hdf5", ".hdf")
+_TENSORS = (".pt", ".pth")
+_WIRES = (".json", ".json.gz", ".json.bz2")
+
+
+def check_output(output: Path, endings: tuple[str, ...], source: Path | None = None) -> None:
+    """Refuse an output that has none of these endings, or that is the input."""
+    if source and source.exists() and output.exists() and output.samefile(source):
+        raise InputError(f"{output}: the output would overwrite the input; choose another name")
+    if not output.name.lower().endswith(endings):
+        raise InputError(f"{output}: the output's name must end in one of {', '.join(endings)}")
+
+
+def build_file(
+    source: str, output: Path, anodes: list[str], cells: Definition, units: str | None, rows: str
+) -> str:
+    """Build `source` into `output`, and say what was written."""
+    name = output.name.lower()
+    with _progress():
+        detector = open_detector(source, _idents(anodes), units)
+        for path in (Path(source), detector.wires_file):
+            check_output(output, _MAPS + _TENSORS + _WIRES, path)
+        if name.endswith(_WIRES):
+            write_wires(detector.faces, output)
+            made = f"{sum(len(p.ends) for f in detector.faces for p in f.source.planes):,} wires"
+        else:
+            with naming(source):
+                built = map_detector(detector, cells)
+                built = built if rows == "ascending" else built.with_rows(rows)
+            (write_cells_chans if name.endswith(_TENSORS) else CellMap.save)(built, output)
+            made = f"{len(built):,} cells on {len(built.channel_ids):,} channels"
+    idents = dict.fromkeys(str(face.source.anode) for face in detector.faces)
+    return printable(f"{output}: {made}, of anode {', '.join(idents)}")
+
+
+def write_cells_chans(cells: CellMap, path: Path) -> None:
+    """Write `cells_chans_f0`, `cells_chans_f1`, ...: an int64 (3, N) tensor for each face."""
+    import torch
+
+    tensors = {
+        f"cells_chans_f{f}": torch.from_numpy(cells.cells_chans.compress(cells.face == f, 1)).long()
+        for f in range(len(cells.faces))
+    }
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(tensors, file)
+
+
+def _idents(anodes: list[str]) -> Anodes:
+    words = " ".join(anodes).replace(",", " ").split()
+    if "all" in words:
+        return "all"
+    try:
+        return [int(word) for word in words] or None
+    except ValueError:
+        raise InputError(f"--anode takes an ident or 'all', not {' '.join(anodes)!r}") from None
+
+
+def _progress() -> AbstractContextManager[object]:
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from rich.console import Console
+
+    return Console(stderr=True).status("Building")

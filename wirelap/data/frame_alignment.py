@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from wirelap.data.frame_events import DEAD_MASK, Event
 from wirelap.errors import InputError
+from wirelap.geometry.rows import rows_of
 
 ORIENTATIONS = ("channels-ticks", "ticks-channels")
 Ids = NDArray[np.int64]
@@ -21,15 +22,6 @@ def whole_numbers(values: ArrayLike, name: str, ndim: int = 1) -> Ids:
         if array.dtype.kind not in "iuf" or np.any(array.astype(np.int64) != array):
             raise InputError(f"{name} must hold whole numbers")
     return array.astype(np.int64)
-
-
-def find_rows(channel_ids: Ids, wanted: Ids) -> Ids:
-    """The row of each wanted ID, or -1."""
-    if not len(channel_ids):
-        return np.full(len(wanted), -1)
-    order = np.argsort(channel_ids)
-    rows = order[np.searchsorted(channel_ids, wanted, sorter=order) % len(order)]
-    return np.where(channel_ids[rows] == wanted, rows, -1)
 
 
 def read_tickinfo(event: Event, tag: str) -> tuple[float, float, int]:
@@ -101,12 +93,12 @@ class StoredFrame:
     def copy_to(self, out: NDArray[np.float32], channel_ids: Ids, window: range) -> None:
         """Fill the rows of `out`, `(channel_ids, window)` and zero, that this frame has."""
         start, stop = max(window.start, self.ticks.start), min(window.stop, self.ticks.stop)
-        if start >= stop:
+        if start >= stop or not len(out):
             return
         columns = slice(start - self.ticks.start, stop - self.ticks.start)
         values = self.array[columns].T if self.transposed else self.array[:, columns]
         out = out[:, start - window.start : stop - window.start]
-        rows = find_rows(channel_ids, self.channel_ids)
+        rows = rows_of(channel_ids, self.channel_ids)
         kept = np.flatnonzero(rows >= 0)
         first = kept[np.unique(rows[kept], return_index=True)[1]]
         source, target = _as_slice(first), _as_slice(rows[first])
@@ -127,12 +119,12 @@ def read_dead(event: Event, channel_ids: Ids, window: range) -> NDArray[np.bool_
     """`(C, T)`, from the mask's rows of (channel, first tick, end tick)."""
     dead = np.zeros((len(channel_ids), len(window)), bool)
     stored = np.asarray(event.arrays[DEAD_MASK]() if DEAD_MASK in event.arrays else [])
-    if stored.size:
+    if stored.size and dead.size:
         mask = whole_numbers(stored, "chanmask_bad", ndim=2)
         if mask.shape[1] != 3:
             raise InputError(f"chanmask_bad must have shape (n, 3), but has {mask.shape}")
         spans = mask[:, 1:].clip(window.start, window.stop) - window.start
-        for row, (start, stop) in zip(find_rows(channel_ids, mask[:, 0]), spans, strict=True):
+        for row, (start, stop) in zip(rows_of(channel_ids, mask[:, 0]), spans, strict=True):
             if row >= 0:
                 dead[row, start:stop] = True
     return dead

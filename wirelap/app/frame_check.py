@@ -1,0 +1,99 @@
+"""`wirelap check`: score every event, diagnose the worst, and word the result."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wirelap.app.devices import choose_device
+from wirelap.app.frame_input import Event, FrameInput
+from wirelap.errors import InputError
+from wirelap.models.match import Hits, Matcher, Score
+from wirelap.models.match_mistakes import Mistake, diagnose
+
+
+def _by_plane(fractions: NDArray[np.float64]) -> dict[str, float]:
+    return dict(zip("UVW", fractions.tolist(), strict=True))
+
+
+def _row(label: str, fractions: NDArray[np.float64]) -> str:
+    return f"{label:<16}" + "".join(f"{value:>8.1%}" for value in fractions)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """`mistakes` are those of the event `worst`, which has the most charge outside MP3."""
+
+    events: int
+    hits: int
+    score: Score
+    worst: int
+    mistakes: list[Mistake]
+
+    @property
+    def fits(self) -> bool:
+        return self.score.fits and not self.mistakes
+
+    def as_json(self) -> str:
+        mistakes = [
+            {"cause": m.cause, "event": self.worst, "charge_in_mp3": _by_plane(m.score.in_mp3)}
+            for m in self.mistakes
+        ]
+        result = {
+            "fits": self.fits,
+            "events": self.events,
+            "hits": self.hits,
+            "charge_in_mp3": _by_plane(self.score.in_mp3),
+            "chance": _by_plane(self.score.chance),
+            "mistakes": mistakes,
+        }
+        return json.dumps(result, indent=2)
+
+    def as_text(self) -> str:
+        lines = [
+            f"{self.hits:,} hits in {self.events:,} event{'s' * (self.events != 1)}",
+            f"{'':<16}{'U':>8}{'V':>8}{'W':>8}",
+            _row("charge in MP3", self.score.in_mp3),
+            _row("by chance", self.score.chance),
+            f"The map {'fits' if self.fits else 'does not fit'} these frames.",
+        ]
+        for index, mistake in enumerate(self.mistakes):
+            lines.append(
+                f"{'Or' if index else 'Likely cause'}: {mistake.cause}. "
+                f"With that undone, event {self.worst} has"
+            )
+            lines.append(_row("charge in MP3", mistake.score.in_mp3))
+        if empty := [name for name, total in _by_plane(self.score.total).items() if not total]:
+            lines.append(f"They have no charge on {' or '.join(empty)}, and MP3 takes all three.")
+        elif not self.fits and not self.mistakes:
+            lines.append(
+                "No reversed plane, swapped planes or faces, or tick offset explains it. Is the "
+                "map of the same detector, wires version and anode? If the frames hold noise, "
+                "raise --threshold."
+            )
+        return "\n".join(lines)
+
+
+def check_frames(source: FrameInput, events: Iterable[Event], device: str) -> CheckResult:
+    matcher = Matcher(source.cells, choose_device(device))
+    total, count, lit = Score(*np.zeros((3, 3))), 0, 0
+    worst: tuple[int, Hits, Score] | None = None
+    for frame, above in events:
+        hits = Hits.of(frame.data, above)
+        score = matcher.score(hits)
+        total, count, lit = total + score, count + 1, lit + len(hits.rows)
+        if worst is None or score.unmatched > worst[2].unmatched:
+            worst = frame.ident, hits, score
+    if worst is None or not total.total.any():
+        raise InputError(
+            f"{source.path}: no charge on the map's channels is above --threshold "
+            f"{source.threshold:g}, so there is nothing to check"
+        )
+    if not len(total.excess):
+        raise InputError(
+            f"{source.path}: chance alone puts {total.chance.min():.0%} of the charge in MP3, so "
+            "these frames cannot test a map; raise --threshold above the noise, or give more ticks"
+        )
+    return CheckResult(count, lit, total, worst[0], diagnose(matcher, *worst[1:]))

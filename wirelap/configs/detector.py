@@ -63,6 +63,14 @@ class Planes(Settings, Generic[Table]):
         return (self.U, self.V, self.W)[plane]
 
 
+class DetectorPlanes(Planes[PlaneConfig]):
+    """Named, so that a config can be pickled."""
+
+
+class AnodePlanes(Planes[AnodePlaneConfig]):
+    """Named, so that a config can be pickled."""
+
+
 class AnodeConfig(Settings):
     """One placed copy of the planes."""
 
@@ -71,7 +79,7 @@ class AnodeConfig(Settings):
     facing: Literal["+x", "-x"] = "+x"
     flip_angles: StrictBool = False
     first_face: Ident = 0
-    planes: Planes[AnodePlaneConfig] = Field(default_factory=Planes[AnodePlaneConfig])
+    planes: AnodePlanes = Field(default_factory=AnodePlanes)
 
 
 class DetectorConfig(Settings):
@@ -86,7 +94,7 @@ class DetectorConfig(Settings):
     height: Length | None = None
     width: Length | None = None
     wrapped: StrictBool | None = None
-    planes: Planes[PlaneConfig] = Field(default_factory=Planes[PlaneConfig])
+    planes: DetectorPlanes = Field(default_factory=DetectorPlanes)
     anodes: Annotated[tuple[AnodeConfig, ...], Field(min_length=1, max_length=10_000)] | None = None
     dead_channels: tuple[Ident, ...] = ()
 

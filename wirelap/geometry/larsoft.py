@@ -1,5 +1,7 @@
 """LArSoft wire dumps: lines of `channel tpc plane wire sx sy sz ex ey ez`."""
 
+from array import array
+
 import numpy as np
 
 from wirelap.errors import InputError
@@ -37,7 +39,7 @@ def parse_dump(text: str) -> list[FaceWires]:
 def _table(text: str) -> Floats:
     """(n, 10): the numbers on the lines that are not comments."""
     check_wires(text.count("\n"))
-    rows = []
+    rows = array("d")
     for number, line in enumerate(text.splitlines(), 1):
         fields = line.partition("#")[0].split(maxsplit=len(_COLUMNS))
         if not fields or (not rows and [field.lower() for field in fields] == _COLUMNS):
@@ -51,10 +53,10 @@ def _table(text: str) -> Floats:
                 f"line {number}: a LArSoft wire dump has the four whole numbers and six lengths "
                 f"`{' '.join(_COLUMNS)}`, between spaces, not {line.strip()[:80]!r}"
             )
-        rows.append(row)
+        rows.extend(row)
     if not rows:
         raise InputError("holds no wires")
-    return np.array(rows)
+    return np.array(rows).reshape(-1, len(_COLUMNS))
 
 
 def _anodes(channel: Ints, tpc: Ints) -> list[list[int]]:

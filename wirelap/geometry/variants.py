@@ -95,8 +95,8 @@ class _Anode:
         old = [face.source.planes[k] for face in self.faces]
         resized = self.config.height or self.config.width
         changed = resized or self.config.planes[k].model_fields_set & _REDRAWING
-        if not (changed or count > len(old) or (self.rewrapped and k < 2)):
-            return [Wires(wires.ends.copy(), wires.channels) for wires in old[:count]]
+        if not (changed or self.rewrapped):
+            return [Wires(wires.ends.copy(), wires.channels) for wires in old]
         axis = self.front.axis
         wraps = (bool(self.config.wrapped) and k < 2) if self.rewrapped else self._wraps(k)
         if wraps or count != len(old):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from wirelap.errors import InputError
-from wirelap.geometry.limits import check_wires
+from wirelap.geometry.limits import check_memory, check_wires
 from wirelap.geometry.wires import FaceWires, Ints, Wires
 
 _WHOLE = {int}
@@ -17,6 +17,8 @@ _NUMBER = {int, float}
 
 def parse_store(text: str) -> list[FaceWires]:
     """The faces in the text of a wires file, in the file's own units."""
+    # Python's objects are many times the size of their JSON.
+    check_memory(250 * (text.count("{") + text.count("[")) + 80 * text.count(","), "its JSON")
     try:
         document = from_json(text)
     except ValueError as error:

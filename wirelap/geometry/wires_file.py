@@ -8,6 +8,8 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from wirelap.errors import InputError
 from wirelap.geometry.larsoft import parse_dump
 from wirelap.geometry.limits import MAX_FILE_BYTES, check_memory
@@ -16,7 +18,6 @@ from wirelap.geometry.wires import FaceWires, Wires
 
 MM_IN = {"mm": 1.0, "cm": 10.0, "m": 1000.0}
 _KEPT_BYTES = 128 << 20
-_PARSED_SIZE = 8  # bytes of Python objects for a byte of compact JSON
 
 
 def find_file(name: str | os.PathLike[str]) -> Path | None:
@@ -39,10 +40,11 @@ def read_wires(path: Path, units: str | None = None) -> list[FaceWires]:
     is_json = text[:4096].lstrip()[:1] in ("{", "[") or ".json" in path.name.lower()[-9:]
     faces = parse_store(text) if is_json else parse_dump(text)
     scale = MM_IN[units or ("mm" if is_json else "cm")]
-    return [
-        replace(face, planes=tuple(Wires(p.ends * scale, p.channels) for p in face.planes))
-        for face in faces
-    ]
+    with np.errstate(over="ignore"):  # an infinite point is refused with its face
+        return [
+            replace(face, planes=tuple(Wires(p.ends * scale, p.channels) for p in face.planes))
+            for face in faces
+        ]
 
 
 def _read_text(path: Path) -> str:
@@ -55,7 +57,7 @@ def _read_text(path: Path) -> str:
                 size += len(block)
             if size > MAX_FILE_BYTES:
                 raise InputError("over the limit of 1 GiB for a wires file once decompressed")
-            check_memory(size * _PARSED_SIZE, "reading it")
+            check_memory(3 * size, "its text")
             if size > len(content):
                 file.seek(0)
                 content = file.read()

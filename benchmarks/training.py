@@ -99,9 +99,7 @@ def time_loaders(cells, config, device):
         write_frames(path, (simulator.event(ident, tags) for ident in range(2)))
         start, data = time.perf_counter(), configured(config, data={"files": [path]}).data
         files = FileEvents.open([cells], data, folder)
-        print(
-            f"checking and rebinning a file, once: {(time.perf_counter() - start) / 2:.2f} s an event"
-        )
+        print(f"rebinning a file, once: {(time.perf_counter() - start) / 2:.2f} s an event")
         simulated = SimulatedEvents(simulator, config.data, range(1000))
         for name, events in (("files", files), ("the simulator", simulated)):
             loader, count = iter(batches(events, config, workers)), 8 * max(workers, 1)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from wirelap.app.checkpoints import Checkpoint
-from wirelap.app.training_setup import configured, keep_inputs, maps_of, note
+from wirelap.app.map_output import check_output
+from wirelap.app.training_setup import configured, maps_of, note
 from wirelap.configs.training import DataConfig
-from wirelap.models.export import export, shortest_pt2
+from wirelap.models.export import SUFFIXES, export, shortest_pt2
 
 _READOUT = 6000  # ticks; Wire-Cell's default
 
@@ -50,7 +51,7 @@ def export_run(run: Path, detector: str | None, output: Path, plane: int | None)
     """Write the file. For TorchScript, print the settings as JSON, which is Jsonnet too."""
     checkpoint = Checkpoint.load(run)
     config = configured(checkpoint.config, detector, data={"files": (), "truth_files": ()})
-    keep_inputs(output, checkpoint.path)
+    check_output(output, SUFFIXES, checkpoint.path)
     cells, tags = maps_of(config)[0], len(config.data.inputs)
     network = checkpoint.network(cells)
     export(network, cells, tags, output, plane)

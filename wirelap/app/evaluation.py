@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from wirelap.app import training_plots as plots
 from wirelap.app.checkpoints import CACHE, Checkpoint
 from wirelap.app.devices import choose_device
+from wirelap.app.frame_plots import save
 from wirelap.app.training_setup import configured, count_workers, maps_of, note, progress
 from wirelap.data.datasets import Events, FileEvents, Sample, open_events
 from wirelap.errors import InputError
@@ -72,15 +73,15 @@ def evaluate_run(
                 figure = plots.event_figure(
                     sample, probability.numpy(), maps[0], config.data.inputs
                 )
-                plots.save(figure, output / f"event-{number}.png")
+                save(figure, output / f"event-{number}.png")
             advance(number + 1, count)
 
     report = {"step": checkpoint.step, "events": count, **summary(scores, request.purity)}
     with replacing(output / "scores.json") as draft:
         draft.write_text(json.dumps(report, indent=2) + "\n")
-    plots.save(plots.curves_figure(scores), output / "curves.png")
+    save(plots.curves_figure(scores), output / "curves.png")
     if any(plane["by_angle"] for plane in report["planes"].values()):
-        plots.save(plots.angles_figure(scores), output / "angles.png")
+        save(plots.angles_figure(scores), output / "angles.png")
     if as_json:
         print(json.dumps(report))
     else:

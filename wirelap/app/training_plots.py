@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from matplotlib.colors import ListedColormap
@@ -10,18 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
+from wirelap.app.terminal import printable
 from wirelap.data.samples import Sample
-from wirelap.files import replacing
 from wirelap.geometry import CellMap
 from wirelap.models.metrics import ANGLE_EDGES, FIGURES, THRESHOLDS, Scores
 
 _OUTCOMES = {"": "white", "false": "#e69f00", "missed": "#d00000", "found": "#0072b2"}
 _DEAD = "0.85"
-
-
-def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=100)
 
 
 def _label(figure: str) -> str:
@@ -66,7 +60,7 @@ def event_figure(
     limit = max(float(np.quantile(np.abs(sample.frame[0]), 0.995)), 1e-6)
     colors = ListedColormap([*_OUTCOMES.values(), _DEAD])
     columns = [
-        (f"{tags[0]}, scaled", sample.frame[0], "RdBu_r", -limit, limit),
+        (f"{printable(tags[0])}, scaled", sample.frame[0], "RdBu_r", -limit, limit),
         ("probability", probability, "Greys", 0, 1),
         ("against the truth", outcome, colors, -0.5, 4.5),
     ]
@@ -86,6 +80,6 @@ def event_figure(
             axes.set_title("" if plane else title, parse_math=False)
     keys = [Patch(color=c, label=name) for name, c in {**_OUTCOMES, "dead": _DEAD}.items() if name]
     figure.legend(handles=keys, loc="outside right upper")
-    figure.suptitle(sample.name.rpartition("/")[2], parse_math=False)
+    figure.suptitle(printable(sample.name.rpartition("/")[2]), parse_math=False)
     figure.supxlabel("rebinned ticks")
     return figure

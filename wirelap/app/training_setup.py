@@ -13,6 +13,7 @@ import h5py
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from wirelap.app.map_output import check_output
 from wirelap.app.terminal import printable
 from wirelap.configs.reading import validate
 from wirelap.configs.training import LoopConfig, TrainingConfig, read_training
@@ -79,13 +80,6 @@ def count_workers(config: LoopConfig, device: str) -> int:
     return min(max(cores // int(os.getenv("LOCAL_WORLD_SIZE", "1")) - 2, 1), 14)
 
 
-def keep_inputs(output: Path, *inputs: str | Path | None) -> None:
-    """Refuse an output that is one of the inputs."""
-    for path in filter(None, inputs):
-        if output.exists() and os.path.exists(path) and output.samefile(path):  # noqa: PTH110
-            raise InputError(f"{output}: it is an input of this command; name another output")
-
-
 def note(text: str) -> None:
     """Tell the user something, apart from a command's result."""
     print(printable(text), file=sys.stderr, flush=True)
@@ -104,7 +98,8 @@ def progress(what: str, shown: bool = True) -> Iterator[Callable[[int, int], Non
 
 def write_simulation(config: TrainingConfig, events: int, output: Path) -> None:
     """Write the events with idents from 0, on the config's first anode."""
-    keep_inputs(output, config.detector, config.simulation.deposits)
+    for source in (Path(config.detector), config.simulation.deposits):
+        check_output(output, ("",), source)
     no_files = {"files": (), "truth_files": ()}
     cells = maps_of(configured(config, anodes=config.anodes[:1], data=no_files))[0]
     simulator = Simulator(cells, config.simulation)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from wirelap.configs.presets import detector_presets
 from wirelap.configs.reading import Settings, read_config, suggestion
@@ -15,6 +15,10 @@ _FOLDER = Path(__file__).parent / "training_presets"
 
 Kind = Literal["unet", "stacked-unet", "cross-plane", "cellwise"]
 Tick = Annotated[int, Field(gt=-(2**31), lt=2**31, strict=True)]
+_OneOrMore = BeforeValidator(
+    lambda value: [value] if isinstance(value, str | int | Path) else value
+)
+Paths = Annotated[tuple[Path, ...], _OneOrMore]
 
 
 class ModelConfig(Settings):
@@ -31,9 +35,9 @@ class ModelConfig(Settings):
 
 
 class DataConfig(Settings):
-    files: tuple[Path, ...] = ()  # names or patterns; with none, events are simulated
-    truth_files: tuple[Path, ...] = ()  # one for each of `files`, if the truth lies apart
-    inputs: Annotated[tuple[str, ...], Field(min_length=1)] = ("loose_lf", "tight_lf")
+    files: Paths = ()  # names or patterns; with none, events are simulated
+    truth_files: Paths = ()  # one for each of `files`, if the truth lies apart
+    inputs: Annotated[tuple[str, ...], Field(min_length=1), _OneOrMore] = ("loose_lf", "tight_lf")
     truth: str = "deposplat"
     ticks: tuple[Tick, Tick] | None = None  # the first and the end tick to use
     rebin: Annotated[Count, Field(le=1000)] = 4  # ticks averaged into one
@@ -75,7 +79,7 @@ class TrainingConfig(Settings):
 
     detector: str = "toy"  # a preset, a detector's TOML file, a wires file or a map file
     # An entry is an anode's ident, or a list of those that share one frame.
-    anodes: tuple[int | tuple[int, ...], ...] = ()
+    anodes: Annotated[tuple[int | tuple[int, ...], ...], _OneOrMore] = ()
     cells: Literal["overlap", "nearest"] = "overlap"
     seed: Seed = 0  # of the first weights, and of the order of the samples
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -16,6 +16,7 @@ from wirelap.data.frame_events import MAX_ARRAY_BYTES
 from wirelap.errors import InputError
 
 Floats = NDArray[np.float64]
+_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, MemoryError, RuntimeError)
 
 
 class Deposits(NamedTuple):
@@ -39,7 +40,7 @@ def _opened(path: Path) -> Iterator["NpzFile[np.generic]"]:
                 if any(member.file_size > MAX_ARRAY_BYTES for member in archive.zip.infolist()):  # type: ignore[union-attr]
                     raise ValueError(f"an array is over the limit of {MAX_ARRAY_BYTES >> 30} GiB")
                 yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
+        except _DAMAGE as error:
             raise InputError(f"{path}: it is no npz file, or is damaged: {error}") from error
         except ValueError as error:
             raise InputError(f"{path}: {error}") from error

@@ -49,22 +49,9 @@ def rebinned(frame: Frame, config: DataConfig) -> Frame:
     Bins are counted from the window's start, or else from tick 0, so that frames which start at
     different ticks still share their bins. `first_tick` of the result counts bins.
     """
-    size = config.rebin
     if config.ticks:
         frame = replace(on_ticks(frame, range(*config.ticks)), first_tick=0)
-    length = frame.data.shape[-1]
-    first = frame.first_tick // size
-    end = -(-(frame.first_tick + length) // size) if length else first
-    frame = on_ticks(frame, range(first * size, end * size))
-    bins = (end - first, size)
-    # A product with a vector is many times faster than a mean over a short axis.
-    data = np.einsum(
-        "...k,k", frame.data.reshape(*frame.data.shape[:-1], *bins), np.full(size, 1 / size, "f4")
-    )
-    dead = np.zeros(data.shape[-2:], bool)
-    rows = frame.dead.any(axis=1)
-    dead[rows] = frame.dead[rows].reshape(rows.sum(), *bins).any(axis=2)
-    return replace(frame, data=data, dead=dead, first_tick=first)
+    return frame.rebinned(config.rebin)
 
 
 def make_sample(

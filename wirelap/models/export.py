@@ -72,6 +72,8 @@ def export(
         # TorchScript is deprecated in Python, but it is what Wire-Cell loads.
         warnings.filterwarnings("ignore", "`torch.jit")
         if suffix == ".pt2":
+            # A .pt2 file stores a weight in full only if it is contiguous.
+            module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             ticks = {3: torch.export.Dim.DYNAMIC}
             program = torch.export.export(module, (example,), dynamic_shapes=(ticks,))
             torch.export.save(program, draft)

@@ -1,0 +1,54 @@
+from typing import get_args
+
+import pytest
+
+import wirelap as wl
+from wirelap.app.training_commands import Kind as KindOption
+from wirelap.configs.training import Kind, read_training, training_presets
+
+
+@pytest.mark.parametrize("name", training_presets())
+def test_presets_are_valid(name):
+    assert read_training(name).detector == name
+
+
+def test_the_command_line_offers_every_network():
+    assert tuple(KindOption) == get_args(Kind)
+
+
+def test_files_are_found_beside_the_config(tmp_path):
+    (tmp_path / "mine.toml").touch()
+    text = 'detector = "mine.toml"\ndata.files = ["a/*.h5"]\nsimulation.deposits = "d.npz"'
+    (tmp_path / "train.toml").write_text(text)
+    config = read_training(tmp_path / "train.toml")
+    assert config.detector == str(tmp_path / "mine.toml")
+    assert config.data.files == (tmp_path / "a/*.h5",)
+    assert config.simulation.deposits == tmp_path / "d.npz"
+
+
+def test_a_list_of_one_needs_no_brackets(tmp_path):
+    (tmp_path / "t.toml").write_text('anodes = 1\n[data]\nfiles = "a.h5"\ninputs = "raw"')
+    config = read_training(tmp_path / "t.toml")
+    assert (config.anodes, config.data.inputs) == ((1,), ("raw",))
+    assert config.data.files == (tmp_path / "a.h5",)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("training.step = 5", "unknown key 'training.step': did you mean 'steps'"),
+        ("training.steps = 0", "training.steps: .*greater than or equal to 1"),
+        ("training.steps = true", "training.steps: .*integer"),
+        ("training.learning_rate = nan", "training.learning_rate: .*finite"),
+        ("model.kind = 'resnet'", "model.kind: .*'cross-plane'"),
+        ("model.width = 4096", "model: .*limit is 2048"),
+        ("data.ticks = [9, 3]", r"data: ticks must be \[first, end\]"),
+        ("data.truth_files = ['t.h5']", "data: truth_files has 1 entries, and files 0"),
+        ("data.inputs = ['raw', 'deposplat']", "the truth, 'deposplat', is among the inputs"),
+        ("simulation.tick = 500", "simulation.tick: .*less than or equal to 5"),
+    ],
+)
+def test_mistakes_name_the_key(tmp_path, text, message):
+    (tmp_path / "t.toml").write_text(text)
+    with pytest.raises(wl.InputError, match=f"t.toml: .*{message}"):
+        read_training(tmp_path / "t.toml")

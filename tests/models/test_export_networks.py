@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import wirelap as wl
+from wirelap.configs.training import ModelConfig
+from wirelap.models.export import export, shortest_pt2
+from wirelap.models.networks import build_network
+
+# W has the lowest IDs, so that Wire-Cell's order is neither the map's nor that of the IDs.
+PLANES = {"U": {"first_channel": 200}, "V": {"first_channel": 100}, "W": {"first_channel": 0}}
+SORTED = wl.build(wl.DetectorConfig(extends="toy", height=100.0, width=60.0, planes=PLANES))
+CELLS = SORTED.with_rows(np.random.default_rng(0).permutation(SORTED.channel_ids))
+
+WITHOUT_WIRELAP = """
+import sys, pathlib, torch
+sys.modules["wirelap"] = sys.modules["numba"] = None
+for case in sorted(pathlib.Path().glob("*.case")):
+    path = case.stem
+    model = torch.export.load(path).module() if path.endswith("2") else torch.jit.load(path)
+    for frame, expected in torch.load(case):
+        result = model(frame)
+        assert result.is_contiguous() and result.dtype == torch.float32, path
+        torch.testing.assert_close(result, expected, msg=lambda text: path + text)
+    print(path)
+"""
+QUICK = [
+    *((kind, None, ".ts") for kind in ("unet", "stacked-unet", "cross-plane", "cellwise")),
+    ("unet", 2, ".ts"),
+    ("stacked-unet", 0, ".pt"),
+    ("unet", 1, ".pt2"),
+    ("cross-plane", None, ".pt2"),
+]
+SLOW = [(kind, None, ".pt2") for kind in ("unet", "stacked-unet", "cellwise")]
+
+
+@pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.long)])
+def test_exports_match_in_a_process_without_wirelap(tmp_path, cases):
+    torch.manual_seed(0)
+    for kind, plane, suffix in cases:
+        network = build_network(CELLS, 2, ModelConfig(kind=kind, width=4, depth=2))
+        path = tmp_path / f"{kind}-{plane}{suffix}"
+        export(network, CELLS, 2, path, plane)
+        assert network.training and all(weights.requires_grad for weights in network.parameters())
+        keys = sorted(zip(CELLS.planes, CELLS.channel_ids, range(1000), strict=False))
+        rows = [row for its_plane, _, row in keys if plane in (None, its_plane)]
+        pairs = []
+        for ticks in (shortest_pt2(network) if suffix == ".pt2" else 1, 16, 37, 150):
+            frame = torch.randn(1, 2, len(CELLS.planes), ticks)
+            # Wire-Cell's tensor is a transposed view.
+            given = frame[:, :, rows].mT.contiguous().mT
+            pairs.append((given, network(frame).sigmoid()[:, :, rows].detach()))
+        torch.save(pairs, f"{path}.case")
+    command = [sys.executable, "-c", WITHOUT_WIRELAP]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.split()) == len(cases)
+
+
+def test_what_cannot_be_exported_is_refused(tmp_path):
+    network = build_network(CELLS, 2, ModelConfig(width=2, depth=0))
+    with pytest.raises(wl.InputError, match="cannot be exported for one plane"):
+        export(network, CELLS, 2, tmp_path / "a.ts", plane=0)
+    with pytest.raises(wl.InputError, match=r"a.onnx: the name must end in"):
+        export(network, CELLS, 2, tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())

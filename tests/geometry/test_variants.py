@@ -82,6 +82,12 @@ def test_only_dependent_numbers_are_dropped():
     assert build(extends="iceberg", planes={"W": {"pitch": 4.79}}).fingerprint == base.fingerprint
 
 
+def test_a_new_height_keeps_the_channels_of_a_wrapped_anode():
+    base, lower = wl.build("iceberg"), build(extends="iceberg", height=500.0)
+    assert sizes(lower) == [400, 400, 480]
+    assert np.array_equal(lower.wire_rows(0, 2), base.wire_rows(0, 2))
+
+
 def test_a_resized_preset_keeps_its_halves_and_shared_planes():
     cells = build("all", extends="icarus", height=90.0, width=120.0)
     assert len(cells.faces) == 8 and sizes(cells)[0] == 8 * 30

@@ -36,6 +36,12 @@ def test_however_it_is_saved(text, ending, save, wanted, tmp_path):
     assert wl.build(path).fingerprint == wanted
 
 
+def test_whole_numbers_written_with_a_point(wanted, tmp_path):
+    document = json.loads(json.dumps(store({0: {0: FACE}})), parse_int=float)
+    (tmp_path / "w.json").write_text(json.dumps(document))
+    assert wl.build(tmp_path / "w.json").fingerprint == wanted
+
+
 def test_wirecell_path(wanted, tmp_path, monkeypatch):
     with pytest.raises(wl.InputError, match="WIRECELL_PATH"):
         wl.build("clean.json")

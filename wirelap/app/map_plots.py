@@ -105,12 +105,13 @@ def _draw_zoom(axes: Axes, cells: CellMap, face: int, window: Floats) -> None:
     shades = 0.97 - 0.05 * (np.array([1, 2, 3]) @ shown.wires % 4)
     outlines = list(shown.polygons(face)[..., ::-1])
     colours = np.repeat(shades[:, None], 3, axis=1)
-    scale = min(1.0, 30 * layout.planes[2].pitch / np.ptp(window[:, 0]))
+    scale = min(1.0, 30 * layout.planes[2].pitch / float(np.ptp(window[:, 0])))
     axes.add_collection(
         PolyCollection(outlines, facecolors=colours, edgecolors="0.45", lw=0.4 * scale)
     )
     _draw_wires(axes, layout, 1, scale)
-    axes.scatter(*shown.centers[:, layout.axes[::-1]].T, s=3 * scale**2, c="black", lw=0, zorder=3)
+    up, across = shown.centers[:, layout.axes].T
+    axes.scatter(across, up, s=3 * scale**2, c="black", lw=0, zorder=3)
     axes.set(xlim=window[:, 1], ylim=window[:, 0])
     axes.set_title(f"wires, and {cells.definition} cells with their centres")
 

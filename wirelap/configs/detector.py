@@ -55,9 +55,9 @@ class AnodePlaneConfig(Placement):
 class Planes(Settings, Generic[Table]):
     """One table for each plane."""
 
-    U: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    V: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    W: Table = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    U: Table = Field(default={}, validate_default=True)
+    V: Table = Field(default={}, validate_default=True)
+    W: Table = Field(default={}, validate_default=True)
 
     def __getitem__(self, plane: int) -> Table:
         return (self.U, self.V, self.W)[plane]

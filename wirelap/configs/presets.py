@@ -71,16 +71,26 @@ def _differs(base: Tables, changes: Tables, *keys: str) -> bool:
     return any(key in changes and changes[key] != base.get(key) for key in keys)
 
 
+def _stale_keys(base: Tables, changes: Tables, old: Tables, new: Tables) -> set[str]:
+    """The keys of one plane, `old`, that followed from something that changes."""
+    taller, wider = (_differs(base, changes, key) or _differs(old, new, key) for key in _SIZES)
+    angle = abs(old.get("angle", 45))
+    stale = set()
+    if _differs(old, new, "pitch", "angle") or (wider and angle != 90):
+        stale |= {"count", "shift", "back_shift", "channels", "numbering"}
+    if taller and angle != 0:
+        stale |= {"count", "shift", "back_shift", "numbering"}
+    if _differs(base, changes, "wrapped") or _differs(old, new, "count"):
+        stale |= {"channels", "numbering"}
+    return stale
+
+
 def _drop_dependents(base: Tables, changes: Tables) -> None:
     """Remove the counts and channel numbers of `base` that `changes` make wrong."""
     renumbered = []
     for k, name in enumerate(PLANES):
         old, new = base["planes"].get(name, {}), changes.get("planes", {}).get(name, {})
-        stale = []
-        if _differs(base, changes, *_SIZES) or _differs(old, new, "pitch", "angle", *_SIZES):
-            stale = ["count", "shift", "back_shift", "channels", "numbering"]
-        elif _differs({"wrapped": False} | base, changes, "wrapped") or _differs(old, new, "count"):
-            stale = ["channels", "numbering"]
+        stale = _stale_keys({"wrapped": False} | base, changes, old, new)
         for key in stale:
             old.pop(key, None)
         if "shift" in stale:

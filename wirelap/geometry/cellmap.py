@@ -86,7 +86,7 @@ class CellMap:
         return int((repeats[:-1] | repeats[1:]).sum())
 
     def _sorted_triples(self) -> Ints:
-        keys = self.cells_chans[0].astype(np.int64)
+        keys: Ints = self.cells_chans[0].astype(np.int64)
         for row in self.cells_chans[1:]:
             keys *= len(self.channel_ids)
             keys += row

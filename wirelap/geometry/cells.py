@@ -1,4 +1,4 @@
-"""The cell finders. Each walks the U x V rhombi of a face, in blocks that stay in cache."""
+"""The cell finders. Each walks the U x V rhombi of a face, a block at a time."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -13,7 +13,7 @@ from wirelap.geometry.wires import Bools, Floats, Ints, ranges
 Definition = Literal["overlap", "nearest"]
 SLIVER = 1e-3  # of a rhombus's area: less is rounding in the source
 NEAR = 0.01  # of a W pitch
-_BLOCK = 32_768  # cells
+_BLOCK = 65_536  # cells
 
 
 class Block(NamedTuple):
@@ -44,7 +44,10 @@ def find_cells(face: Face, definition: Definition) -> Iterator[Block]:
         block = FINDERS[definition](face, u + low, v)
         if any(plane.split for plane in face.planes):
             block = block.take(np.lexsort(block.wires[::-1]))
-        yield Block(block.wires.astype(np.int32), *(part.astype(np.float32) for part in block[1:]))
+        yield Block(
+            block.wires.astype(np.int32, copy=False),
+            *(part.astype(np.float32) for part in block[1:]),
+        )
 
 
 def _crossed(face: Face, j: int, k: int) -> tuple[Ints, Ints]:
@@ -71,22 +74,30 @@ def _overlap(face: Face, u: Ints, v: Ints) -> Block:
         corner += axis[:, None] * start
     rise_u, rise_v = sides[0] * slope[0], sides[1] * slope[1]
     base = plane_w.direction @ corner
-    pair, w = ranges(*plane_w.strips_between(base, base + rise_u + rise_v))
+    first, stop = plane_w.strips_between(base, base + rise_u + rise_v)
+    pair, w = ranges(first, stop)
 
-    a, b, base = rise_u[pair], rise_v[pair], base[pair]
-    moments = _moments_below(plane_w.edges[w + 1] - base, a, b)
-    moments -= _moments_below(plane_w.edges[w] - base, a, b)
-    share = np.maximum(moments[0], 1e-12)
-    steps = np.stack([sides[0][pair] * moments[1], sides[1][pair] * moments[2]]) / share
+    # A slice is what lies below its upper edge, less what lies below the slice before it.
+    below = _moments_below(plane_w.edges[w + 1] - base[pair], rise_u[pair], rise_v[pair])
+    moments = below.copy()
+    moments[:, 1:] -= below[:, :-1] * (pair[1:] == pair[:-1])
+    outer = pair[w == 0]
+    moments[:, w == 0] -= _moments_below(
+        plane_w.edges[0] - base[outer], rise_u[outer], rise_v[outer]
+    )
+    moments[1:] /= np.maximum(moments[0], 1e-12)
+    moments[1] *= sides[0][pair]
+    moments[2] *= sides[1][pair]
+    centers = face.basis.T @ moments[1:]
+    centers += corner.take(pair, 1)
     scale = abs(np.linalg.det(face.basis))
-    areas = share * (np.abs(sides[0] * sides[1]) * scale)[pair]
-    centers = corner.take(pair, 1) + face.basis.T @ steps
-    block = Block(np.stack([u[pair], v[pair], w]), centers, areas)
+    areas = moments[0] * (np.abs(sides[0] * sides[1]) * scale)[pair]
+    block = Block(np.stack([u[pair], v[pair], w], dtype=np.int32), centers, areas)
 
     lengths = np.linalg.norm(face.basis, axis=1)
     size = sum(np.abs(side).max(initial=0) * n for side, n in zip(sides, lengths, strict=True))
     least = SLIVER * plane_u.pitch * plane_v.pitch * scale
-    at_edge = ~face.holds(*centers, margin=-size) & (areas > least)
+    at_edge = ~face.holds(centers[0], centers[1], margin=-size) & (areas > least)
     for k, plane in enumerate(face.planes):
         if plane.split:
             block, at_edge = _share_out(face, k, block, at_edge, size)
@@ -130,7 +141,7 @@ def _nearest(face: Face, u: Ints, v: Ints) -> Block:
     centers = face.basis.T @ np.stack([plane_u.positions[u], plane_v.positions[v]])
     across = plane_w.direction @ centers
     first, stop = plane_w.strips_between(across - near, across + near)
-    keep = np.flatnonzero(face.holds(*centers, margin=near) & (stop > first))
+    keep = np.flatnonzero(face.holds(centers[0], centers[1], margin=near) & (stop > first))
     u, v, centers = u[keep], v[keep], centers.take(keep, 1)
     lower, upper = (plane_w.wire_in(w[keep], plane_w.along @ centers) for w in (first, stop - 1))
     wires = np.stack(

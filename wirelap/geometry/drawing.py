@@ -61,7 +61,7 @@ class Grid:
         walls = np.multiply.outer([-1, 1], half[moves] * np.sign(along[moves]))
         low, high = (walls[:, None] - middle[:, moves]) / along[moves]
         reach = np.stack([low.max(axis=1), high.min(axis=1)], axis=1)
-        flat = self.center + middle[:, None] + reach[..., None] * along
+        flat: Floats = self.center + middle[:, None] + reach[..., None] * along
         return np.insert(flat, axis, depth, axis=2)
 
 

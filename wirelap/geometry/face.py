@@ -73,9 +73,9 @@ def _measure(wires: FaceWires, anode: list[FaceWires]) -> Face:
     for name, plane in zip(PLANES, wires.planes, strict=True):
         if len(plane.ends) < 2:
             raise InputError(f"plane {name} has {len(plane.ends)} wires; a pitch needs two")
-        if not (np.abs(plane.ends) < _FARTHEST).all():
+        for channel in plane.channels[~(np.abs(plane.ends) < _FARTHEST).all(axis=(1, 2))][:1]:
             raise InputError(
-                f"plane {name} has a point that is not finite, or past {_FARTHEST:g} mm"
+                f"an end of channel {channel} is not finite, or is past {_FARTHEST:g} mm"
             )
     extent = np.max([np.ptp(plane.ends, axis=(0, 1)) for plane in wires.planes], axis=0)
     axis = int(extent.argmin())

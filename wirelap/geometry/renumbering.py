@@ -22,7 +22,7 @@ def renumber(faces: list[FaceWires], redrawn: list[Redrawn]) -> list[FaceWires]:
         return faces
     old: dict[int, Ints] = {}
     counts: dict[int, int] = {}
-    start_of = {}
+    start_of: dict[Wires, int] = {}
     for item in redrawn:
         ids = np.unique(item.old_channels)
         start, count = int(ids[0]), max(int(w.channels.max(initial=0)) for w in item.wires) + 1

@@ -48,7 +48,7 @@ def open_detector(source: Source, anode: Anodes = None, units: str | None = None
             digest = hashlib.sha256(config.model_dump_json(exclude_unset=True).encode())
         else:
             assert path is not None
-            units = units or (config and config.units)
+            units = units or (config.units if config else None)
             faces = (
                 read_wires(path, units) if config is None else _read_variant(config, path, units)
             )

@@ -79,7 +79,7 @@ class Strips:
         """Where each wire starts, as its strip plus a fraction: one sorted key for both."""
         distances = self.ends @ self.along
         low, span = float(distances.min()) - 1, 2 * (float(np.ptp(distances)) + 2)
-        return low, span, self.strip + np.maximum((self.reach[:, 0] - low) / span, 0)
+        return low, span, np.maximum((self.reach[:, 0] - low) / span, 0) + self.strip.astype(float)
 
 
 def find_strips(ends: Floats, channels: Ints) -> Strips:

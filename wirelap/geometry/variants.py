@@ -88,7 +88,8 @@ class _Anode:
         ]
 
     def _wraps(self, k: int) -> bool:
-        return self.two_sided and bool(np.isin(*(f.planes[k].channels for f in self.faces)).any())
+        front, back = self.front.planes[k], self.faces[-1].planes[k]
+        return self.two_sided and bool(np.isin(front.channels, back.channels).any())
 
     def _plane(self, k: int, count: int, redrawn: list[Redrawn]) -> list[Wires]:
         """Plane k on each of the `count` faces that the anode ends with."""

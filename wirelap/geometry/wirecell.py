@@ -1,6 +1,9 @@
 """Wire-Cell wires files: JSON lists of anodes, faces, planes, wires and points."""
 
+import gc
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,23 @@ from wirelap.errors import InputError
 from wirelap.geometry.limits import check_memory, check_wires
 from wirelap.geometry.wires import FaceWires, Ints, Wires
 
-_WHOLE = {int}
-_NUMBER = {int, float}
+_WHOLE: set[type] = {int}
+_NUMBER: set[type] = {int, float}
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """JSON has no cycles, and looking for them would take a third of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def parse_store(text: str) -> list[FaceWires]:
     """The faces in the text of a wires file, in the file's own units."""
     # Python's objects are many times the size of their JSON.
@@ -69,15 +85,16 @@ def _array(values: Any, types: set[type], place: str) -> NDArray[Any]:
     if not isinstance(values, list):
         raise InputError(f"{place.format('')} is not a list")
     if not set(map(type, values)) <= types:
-        index = next(i for i, value in enumerate(values) if type(value) not in types)
-        raise InputError(f"{place.format(f'[{index}]')} is {values[index]!r:.40}, not {wanted}")
+        for index, value in enumerate(values):
+            if type(value) not in types and not (type(value) is float and value.is_integer()):
+                raise InputError(f"{place.format(f'[{index}]')} is {value!r:.40}, not {wanted}")
     try:
         return np.array(values, np.int64 if types == _WHOLE else np.float64)
     except OverflowError:
         raise InputError(f"{place.format('')} has a number that is too large") from None
 
 
-def _numbers(store: dict[str, Any], kind: str, key: str, types: Any = _WHOLE) -> NDArray[Any]:
+def _numbers(store: dict[str, Any], kind: str, key: str, types: set[type] = _WHOLE) -> NDArray[Any]:
     return _array(_column(store, kind, key), types, f"{kind.lower()}s{{}}.{key}")
 
 

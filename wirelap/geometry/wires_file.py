@@ -2,11 +2,11 @@
 
 import bz2
 import gzip
-import io
 import os
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from wirelap.geometry.wirecell import parse_store
 from wirelap.geometry.wires import FaceWires, Wires
 
 MM_IN = {"mm": 1.0, "cm": 10.0, "m": 1000.0}
+_OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
 _KEPT_BYTES = 128 << 20
 
 
@@ -27,10 +28,9 @@ def find_file(name: str | os.PathLike[str]) -> Path | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def open_packed(path: Path, mode: str) -> io.BufferedIOBase:
+def open_packed(path: Path, mode: str) -> IO[bytes]:
     """Open a binary file through the compression that its name ends in."""
-    opener = {".bz2": bz2.BZ2File, ".gz": gzip.GzipFile}.get(path.suffix.lower(), open)
-    file: io.BufferedIOBase = opener(path, mode)  # type: ignore[operator]
+    file: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, mode)
     return file
 
 

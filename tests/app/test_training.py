@@ -131,7 +131,7 @@ def test_slurm_tasks_match_one_process(cli, train, nodes):
     cli("simulate", config(), "-o", "sim.h5")
     train(config(training__batch=2, data__files=["sim.h5"]), "-o", "one")
     job = {"SLURM_NTASKS": 2, "SLURM_NNODES": nodes, "SLURM_NTASKS_PER_NODE": 2 // nodes}
-    job |= {"SLURM_JOB_NAME": "train", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job |= {"SLURM_STEP_ID": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command, tasks = [sys.executable, *TRAIN, config(data__files=["sim.h5"]), "-o", "two"], []
     for rank in range(2):
         node, local = divmod(rank, 2 // nodes)
@@ -139,6 +139,14 @@ def test_slurm_tasks_match_one_process(cli, train, nodes):
         tasks.append(subprocess.Popen(command, env=ENVIRONMENT | {k: str(task[k]) for k in task}))
     assert [task.wait(120) for task in tasks] == [0, 0]
     assert_same_runs("one", "two", 1e-4)
+
+
+def test_a_batch_script_without_srun_and_with_workers_trains_alone(train, monkeypatch):
+    train(config(), "-o", "plain")
+    for name, value in {"NTASKS": "4", "NNODES": "1", "NTASKS_PER_NODE": "4"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    train(config(training__workers=2), "-o", "batch")
+    assert_same_runs("plain", "batch", 0)
 
 
 def test_a_killed_run_resumes_to_the_same_weights(train):

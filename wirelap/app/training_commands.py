@@ -19,7 +19,7 @@ Placement = StrEnum("Placement", ["file", "random"])
 
 Config = Annotated[
     str | None,
-    Argument(metavar="[CONFIG]", help="A TOML file, or a preset: toy (default) or protodune-hd."),
+    Argument(metavar="CONFIG", help="A TOML file, or a preset: toy (default) or protodune-hd."),
 ]
 Run = Annotated[Path, Argument(metavar="RUN", help="A folder of `wirelap train`, or a checkpoint.")]
 Map = Annotated[
@@ -83,7 +83,7 @@ def evaluate(
     run: Run,
     frames: Annotated[
         list[Path] | None,
-        Argument(metavar="[FRAMES]...", help="Frame files. Default: the run's held-out events."),
+        Argument(metavar="FRAMES", help="Frame files. Default: the run's held-out events."),
     ] = None,
     truth: Annotated[
         list[Path] | None, Option(help="The truth file of each of FRAMES, if it lies apart.")

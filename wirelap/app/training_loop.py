@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 import torch
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
@@ -42,17 +43,20 @@ def launched(config: LoopConfig, device: torch.device) -> Iterator[Fabric]:
         "devices": [device.index] if device.index is not None and device.type == "cuda" else 1,
         "plugins": [LightningEnvironment()],
     }
-    for cluster in (TorchElasticEnvironment, SLURMEnvironment):
-        if cluster.detect():
-            world = int(os.environ["SLURM_NTASKS" if cluster is SLURMEnvironment else "WORLD_SIZE"])
-            local = int(
-                os.environ.get("LOCAL_WORLD_SIZE") or world // int(os.getenv("SLURM_NNODES", "1"))
-            )
-            if world > 1:
-                strategy = DDPStrategy(broadcast_buffers=False)
-                options = {"devices": local, "num_nodes": world // local, "strategy": strategy}
-                options["plugins"] = [cluster()]
-            break
+    cluster: ClusterEnvironment | None = None
+    if TorchElasticEnvironment.detect():
+        cluster, local = TorchElasticEnvironment(), int(os.environ["LOCAL_WORLD_SIZE"])
+    # A batch script sees SLURM_NTASKS too, but only srun starts the other tasks, as a step.
+    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:
+        cluster = SLURMEnvironment()
+        local = cluster.world_size() // int(os.environ["SLURM_NNODES"])
+    if cluster and cluster.world_size() > 1:
+        options = {
+            "devices": local,
+            "num_nodes": cluster.world_size() // local,
+            "strategy": DDPStrategy(broadcast_buffers=False),
+            "plugins": [cluster],
+        }
     precision = config.precision
     if precision == "auto":
         fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

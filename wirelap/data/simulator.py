@@ -9,18 +9,19 @@ import numpy as np
 from wirelap.configs.training_simulation import SimulationConfig
 from wirelap.data.deposits import Deposits, list_deposits, read_deposits
 from wirelap.data.frame import Frame
-from wirelap.data.frame_events import check_array
 from wirelap.data.simulator_drift import drift, splat
 from wirelap.data.simulator_readout import INDUCTION_SPREAD, MARGIN, WAVEFORM_TAGS, Readout
 from wirelap.data.simulator_tracks import moved_at_random, random_tracks
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
+from wirelap.geometry.limits import check_memory
 
 __all__ = ["ANGLE_SUFFIX", "TAGS", "TRUTH", "SimulationConfig", "Simulator"]
 
 TRUTH = "deposplat"
 ANGLE_SUFFIX = "_angle"
 TAGS = (*WAVEFORM_TAGS, TRUTH, TRUTH + ANGLE_SUFFIX)
+_BYTES_A_PIXEL = 33  # five tags, three working layers and the dead mask
 
 
 class Simulator:
@@ -32,7 +33,8 @@ class Simulator:
 
     def __init__(self, cells: CellMap, config: SimulationConfig | None = None) -> None:
         self.cells, self.config = cells, config or SimulationConfig()
-        check_array("an event", (len(cells.channel_ids), self.config.ticks), np.dtype(np.float32))
+        rows, ticks = len(cells.channel_ids), self.config.ticks
+        check_memory(rows * ticks * _BYTES_A_PIXEL, f"an event of {rows} channels x {ticks} ticks")
         self._readout = Readout(self.config)
         self.sets = list_deposits(self.config.deposits) if self.config.deposits else []
         if self.sets:

@@ -47,9 +47,10 @@ class TwoStageNet(nn.Module):
         raise NotImplementedError
 
     def forward(self, frame: Tensor) -> Tensor:
+        # Under autocast, back to the weights' precision: bfloat16 would round many guesses to 1.
+        dtype = next(self.parameters()).dtype
         frame = frame.asinh()
-        # Back to the input's precision under autocast: bfloat16 would round many guesses to 1.
-        features = self.first(frame).type_as(frame)
+        features = self.first(frame).to(dtype)
         logits: Tensor = features[:, :1] + _PRIOR_LOGIT
         guess = logits.sigmoid()
         correction: Tensor = self.second(

@@ -1,0 +1,102 @@
+"""Time each operation beside its peers: `python -m benchmarks.projection --help`."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+import wirelap as wl
+from benchmarks import measure, report
+from benchmarks.cases import JOBS, Cases
+
+
+def index_of(detector, **options):
+    cells = wl.build(detector, **options)
+    return torch.from_numpy(cells.cells_chans.astype(np.int64)), len(cells.channel_ids)
+
+
+def rates(device, count):
+    """Bytes a second for reading a tensor and for filling a new one."""
+    x = torch.rand(count, device=device)
+    if device == "cuda":
+        copy = 2 * x.nbytes / measure.best(partial(torch.empty_like(x).copy_, x), device)
+        return {"read": copy, "write": copy}
+    fill = measure.best(lambda: torch.from_numpy(np.empty(count, np.float32)).fill_(1), device)
+    return {"read": x.nbytes / measure.best(x.sum, device), "write": x.nbytes / fill}
+
+
+def sample(result):
+    """Enough of a result to compare, without holding a cell tensor."""
+    leaves = [y.flatten()[:: 1 + 2 * (y.numel() >> 22)] for y in tree_leaves(result)]
+    return torch.cat(leaves).float().nan_to_num(neginf=0)  # peers leave -inf in empty rows
+
+
+def timed(function, job, device, budget):
+    call = partial(function, job.input)
+    first, result = measure.once(call, device)
+    result = sample(result)
+    seconds, memory = measure.peak(call, device)
+    if seconds < budget:
+        seconds = min(seconds, measure.best(call, device, budget))
+    return {"seconds": seconds, "bytes": memory, "first": first}, result
+
+
+def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
+    """Time ours, and each peer whose result is the same."""
+    ours, expected = timed(job.ours, job, device, budget)
+    peers, dropped = {}, {}
+    for name, peer in job.peers().items() if with_peers else ():
+        try:
+            timing, result = timed(peer, job, device, budget)
+        except RuntimeError as error:  # out of memory, or no kernel for this type or size
+            dropped[name] = str(error).splitlines()[0][:120]
+            continue
+        if (result - expected).norm() <= tolerance * expected.norm():
+            peers[name] = timing
+        else:
+            dropped[name] = f"differs by {(result - expected).norm() / expected.norm():.1e}"
+    return {"ours": ours, "peers": peers, "dropped": dropped}
+
+
+def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None):
+    """`ticks` overrides every job's own, and leaves out the peers that need compiling."""
+    index, size = index_of(detector)
+    speed = rates(device, index.shape[1] * (ticks or (600 if device == "cuda" else 64)))
+    rows = []
+    for name, (make, *usual) in JOBS.items():
+        for dim in dims if any(word in name for word in only.split(",")) else ():
+            torch.manual_seed(0)
+            count = ticks or usual[device == "cuda"]
+            job = make(Cases(index, size, dim, count, device, compile=not ticks))
+            limit = job.read / speed["read"] + job.written / speed["write"]
+            row = {"name": name, "dim": dim, "ticks": count, "limit": limit}
+            rows.append(
+                row | compare(job, device, with_peers, 0.1 if device == "cuda" or ticks else 0.6)
+            )
+            print(report.line(rows[-1]), *rows[-1]["dropped"].items(), flush=True)
+            del job
+    return {"hardware": measure.hardware(device), "detector": detector, **speed, "rows": rows}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--detector", default="protodune-hd")
+    parser.add_argument("--only", default="", help="words in the jobs' names, with commas between")
+    parser.add_argument("--dim", type=int, choices=[-2, -1])
+    parser.add_argument("--ticks", type=int)
+    parser.add_argument("--alone", action="store_true", help="leave out the peers")
+    parser.add_argument("--json", type=Path, help="save the figures here")
+    args = parser.parse_args()
+    dims = [args.dim] if args.dim else [-2, -1]
+    results = run(args.device, args.detector, args.only, dims, not args.alone, args.ticks)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

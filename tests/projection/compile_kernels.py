@@ -1,0 +1,74 @@
+"""Compile the Triton kernels for a GPU that is not there: `python -m ... CAPABILITY`.
+
+Prints, as JSON, the registers and the stack (that is, spills) of each. It must run in a process
+that is not interpreting.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.projection import oracle
+from wirelap.projection.backends import cuda
+from wirelap.projection.plan import planned
+
+
+def resources(kernel):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    return {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")}
+
+
+def launch_each_kernel():
+    index, size = oracle.staircase_index(30)
+    plan = planned(index, size)
+    weights = torch.ones(index.shape)
+    for before, after in ((1, 600), (600, 1)):
+        frame, values = (torch.ones(before, rows, after) for rows in (size, plan.cells))
+        cuda.gather(plan, frame, weights, values > 0, "amax", torch.bfloat16)
+        cuda.dot(plan, frame, values, values > 0)
+        cuda.scatter(plan, values.half(), None, None, "sum", 0.0, False)
+        cuda.scatter(plan, values, weights, values > 0, "amax", 0.0, True)
+    frame = torch.ones(1, size, 600)
+    cuda.pair(plan, frame, frame)
+    cuda.pair(plan, frame > 0, None)
+    cuda.pair_extremes(plan, frame, True)
+    cuda.pair_extremes(plan, frame.double(), False)
+    cuda.route(frame, frame.int(), size)
+    cuda.active(plan, frame > 0, lambda _: None)
+
+
+def compiled(capability, work=launch_each_kernel):
+    target, kernels = GPUTarget("cuda", capability, 32), {}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+    )
+
+    def compile_only(kernel, programs, *args, **constants):
+        if kernel is cuda.finding.active_kernel:
+            args[0].fill_(1)  # so that the second pass is reached
+        binary = kernel.warmup(*args, grid=(programs,), **constants)
+        kernels[binary.hash] = binary
+
+    for module in ("gathering", "scattering", "pairing", "tables", "routing", "finding"):
+        getattr(cuda, module).launch = compile_only
+    work()
+    return list(kernels.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps([{"name": k.name, **resources(k)} for k in compiled(int(sys.argv[1]))]))

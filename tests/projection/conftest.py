@@ -1,0 +1,31 @@
+"""One suite runs over every backend. Without a GPU, Triton's interpreter runs the CUDA kernels."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
+def device(request, monkeypatch):
+    """Choose a backend, and give the device that it runs on here."""
+    if request.param == "cuda" and find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    backend = import_module(f"wirelap.projection.backends.{request.param}")
+    for module in ("operators", "active"):
+        monkeypatch.setattr(f"wirelap.projection.{module}.backend_for", lambda _: backend)
+    if request.param == "reference":
+        monkeypatch.setattr(backend, "BLOCK", 64)
+    torch.manual_seed(0)
+    return "cuda" if GPU and request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=[-2, -1], ids=["ticks-last", "ticks-first"])
+def dim(request):
+    return request.param

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from torch import nn
+
+import wirelap as wl
+from tests.projection import oracle
+from tests.projection.compare import agree, awkward
+
+INDEX = oracle.random_index()
+
+
+def projector(dim=-2):
+    return wl.Projector.from_cells_chans(INDEX, 23, dim)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
+def test_equals_gather_then_scatter(device, reduce):
+    proj = projector().to(device)
+
+    def run(cellwise):
+        def call(frame, features, scale, weights, mask):
+            def fn(u, v, w, area):  # `scale` is reached only through the closure
+                return u * v + scale * w * area[:, None], None, w.square()
+
+            return cellwise(fn, frame, reduce, features, weights, mask)
+
+        return call
+
+    def plainly(fn, frame, reduce, features, weights, mask):
+        return oracle.scatter(
+            INDEX, 23, fn(*oracle.gather(INDEX, frame), features), reduce, weights, mask
+        )
+
+    inputs = [torch.randn(2, 23, 5), torch.randn(150), torch.randn(()), torch.randn(3, 150)]
+    inputs.append(torch.rand(2, 150, 5) < 0.5)
+    agree(run(lambda *args: proj.cellwise(*args, block=64)), run(plainly), inputs, device)
+
+
+@pytest.mark.parametrize("block", [1, 32, None])
+def test_ties_across_blocks_go_to_the_lowest_cell(dim, block):
+    agree(
+        lambda x: projector(dim).cellwise(lambda u, v, w: u + v - w, x, "amax", block=block),
+        lambda x: oracle.scatter(
+            INDEX, 23, x[:, INDEX[0]] + x[:, INDEX[1]] - x[:, INDEX[2]], "amax"
+        ),
+        [awkward(2, 23, 5)],
+        "cpu",
+        dim,
+    )
+
+
+class Network(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(6, 8, 1), middle, nn.Conv2d(8, 1, 1))
+
+    def forward(self, u, v, w):
+        return self.layers(torch.cat([u, v, w], 1))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_parameters_get_gradients_and_features_may_change(autocast):
+    torch.manual_seed(0)
+    net, frame = Network(nn.Tanh()), torch.randn(3, 2, 23, 4)
+    with torch.autocast("cpu", enabled=autocast):
+        ours = projector().cellwise(net, frame, block=32)
+        plain = oracle.scatter(INDEX, 23, net(*oracle.gather(INDEX, frame)).float())
+    assert ours.shape == (3, 1, 23, 4)
+    assert ours.dtype == torch.float32
+    actual, expected = (
+        torch.autograd.grad(y.square().sum(), list(net.parameters())) for y in (ours, plain)
+    )
+    for a, e in zip(actual, expected, strict=True):
+        assert (a - e).norm() < (2e-2 if autocast else 1e-5) * e.norm()
+
+
+def test_dropout_is_replayed_in_backward():
+    frame = torch.rand(23, 4, requires_grad=True)
+    out = projector().cellwise(lambda u, v, w: nn.functional.dropout(u + v + w), frame, block=32)
+    (grad,) = torch.autograd.grad(out.sum(), frame)
+    torch.testing.assert_close((grad * frame).sum(), out.sum())  # true of any linear map
+
+
+def test_backward_keeps_nothing_of_the_cells_size():
+    saved = []
+    frame = torch.rand(23, 40, requires_grad=True)
+
+    def pack(x):
+        saved.append(x.untyped_storage())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        projector().cellwise(lambda u, v, w: (u * v * w).exp(), frame, "amax", block=16)
+    assert sum(s.nbytes() for s in {s.data_ptr(): s for s in saved}.values()) < 3 * frame.nbytes
+
+
+def test_batch_norm_in_training_is_refused():
+    net, frame = Network(nn.BatchNorm2d(8)), torch.randn(3, 2, 23, 4)
+    for fn in (net, lambda u, v, w: net(u, v, w)):
+        with pytest.raises(wl.InputError, match="batch norm"):
+            projector().cellwise(fn, frame)
+    assert projector().cellwise(net.eval(), frame).shape == (3, 1, 23, 4)
+
+
+def test_a_function_that_drops_cells_is_refused():
+    with pytest.raises(wl.InputError, match="the result of fn has shape"):
+        projector().cellwise(lambda u, v, w: u[:1], torch.randn(23, 4))

@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+import wirelap as wl
+from tests.projection import oracle
+from tests.projection.compare import agree, awkward
+
+INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
+
+
+@pytest.fixture(params=INDEXES)
+def cells(request):
+    return INDEXES[request.param]
+
+
+def check(cells, device, dim, frame, reduce, exclusive=False, **options):
+    proj = wl.Projector.from_cells_chans(*cells, dim).to(device)
+    agree(
+        lambda x: proj.coincidence(x, reduce, exclusive),
+        lambda x: oracle.coincidence(cells[0], x, reduce, exclusive),
+        [frame],
+        device,
+        dim,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_matches_gather_then_scatter(cells, device, dim, reduce, draw):
+    check(cells, device, dim, draw(2, cells[1], 37), reduce, exclusive=dim == -1)
+
+
+def test_mp3_is_the_reduction_of_triple_products(cells, device):
+    frame = torch.randn(cells[1], 70)
+    mp3 = wl.Projector.from_cells_chans(*cells).to(device).coincidence(frame.to(device)).mp3
+    expected = oracle.scatter(*cells, oracle.gather(cells[0], frame, "prod"), "amax")
+    torch.testing.assert_close(mp3.cpu(), expected)
+
+
+@pytest.mark.parametrize("ticks", [3, 70])
+@pytest.mark.parametrize("kind", ["signed", "nonnegative", "sparse"])
+def test_ties_go_to_the_lowest_cell(cells, device, ticks, kind):
+    frame = awkward(1, cells[1], ticks, specials=())
+    if kind != "signed":
+        frame = frame.abs()
+    if kind == "sparse":
+        frame[:, torch.rand(cells[1]) < 0.7] = 0
+    check(cells, device, -2, frame, "amax")
+    check(cells, device, -2, frame, "sum")
+
+
+@pytest.mark.parametrize("reduce", ["amax", "sum"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_nan_and_infinity(cells, device, reduce, tracked):
+    frame = awkward(2, cells[1], 20)
+    proj = wl.Projector.from_cells_chans(*cells).to(device)
+    actual = proj.coincidence(frame.to(device).requires_grad_(tracked), reduce)
+    expected = oracle.coincidence(cells[0], frame.detach(), reduce)
+    torch.testing.assert_close(tuple(actual), expected, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("ticks", [1, 301])
+def test_bool(cells, device, dim, exclusive, ticks):
+    proj = wl.Projector.from_cells_chans(*cells, dim).to(device)
+    agree(
+        lambda x: proj.coincidence(x, exclusive=exclusive),
+        lambda x: [y > 0 for y in oracle.coincidence(cells[0], x.float(), "amax", exclusive)],
+        [torch.rand(2, cells[1], ticks) < 0.2],
+        device,
+        dim,
+        gradients=False,
+    )
+
+
+def test_more_rows_than_sixteen_bits_can_number(device):
+    index, size = INDEXES["staircase"]
+    frame = torch.randn(size, 4)
+    if device == "cpu" and wl.projection.operators.backend_for(None).__name__.endswith("cuda"):
+        pytest.skip("too slow for the interpreter")
+    proj = wl.Projector.from_cells_chans(index + 70000, 70000 + size).to(device)
+    padded = torch.cat([torch.ones(70000, 4), frame]).to(device)
+    for reduce in ("amax", "sum"):
+        actual = [y[70000:].cpu() for y in proj.coincidence(padded, reduce)]
+        torch.testing.assert_close(actual, list(oracle.coincidence(index, frame, reduce)))
+
+
+def test_step_is_hard_forward_and_a_sigmoid_backward():
+    x = torch.tensor([-1.0, 0.5, 0.6, torch.inf], requires_grad=True)
+    y = wl.step(x, threshold=0.5, slope=3.0)
+    assert y.tolist() == [0, 1, 1, 1]
+    soft = torch.sigmoid(3 * (x.detach() - 0.5))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * soft * (1 - soft))

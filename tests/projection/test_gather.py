@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import wirelap as wl
+from tests.projection import oracle
+from tests.projection.compare import agree, awkward
+
+INDEX = oracle.random_index()
+COMBINES = [None, "sum", "mean", "prod", "amin", "amax"]
+
+
+@pytest.mark.parametrize("combine", COMBINES)
+@pytest.mark.parametrize("weights", [None, (150,), (3, 150)], ids=["plain", "N", "KN"])
+def test_matches_indexing(device, dim, combine, weights):
+    index = wl.PersistentIndex(INDEX, 23, dim).to(device)
+    agree(
+        lambda x, w: index.gather(x, combine, w),
+        lambda x, w: oracle.gather(INDEX, x, combine, w),
+        [torch.randn(2, 23, 19), weights and torch.randn(weights)],
+        device,
+        dim,
+    )
+
+
+@pytest.mark.parametrize("combine", ["amin", "amax"])
+def test_ties_and_nan_go_to_the_first_plane(device, combine):
+    index = wl.PersistentIndex(INDEX, 23, -2).to(device)
+    agree(
+        lambda x: index.gather(x, combine),
+        lambda x: oracle.gather(INDEX, x, combine),
+        [awkward(2, 23, 19)],
+        device,
+    )
+
+
+def test_product_with_zeros_has_a_finite_gradient(device):
+    index = wl.PersistentIndex(INDEX, 23, -2).to(device)
+    frame = awkward(2, 23, 19, specials=())
+    agree(
+        lambda x: index.gather(x, "prod"),
+        lambda x: oracle.gather(INDEX, x, "prod"),
+        [frame],
+        device,
+    )
+
+
+def test_flat_index_gives_one_tensor(device):
+    index = wl.PersistentIndex([2, 0, 2], 3).to(device)
+    assert index.gather(torch.tensor([1.0, 2.0, 3.0], device=device)).tolist() == [3.0, 1.0, 3.0]
+
+
+def test_ray_tracer_shape(device):
+    rays = oracle.random_index(size=70000, cells=50, planes=130)
+    index = wl.PersistentIndex(rays, 70000).to(device)
+    agree(
+        lambda x, w: index.gather(x, "sum", w),
+        lambda x, w: (x[rays] * w).sum(0),
+        [torch.randn(70000), torch.randn(130, 50)],
+        device,
+    )

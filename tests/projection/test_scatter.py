@@ -1,0 +1,100 @@
+from math import inf, nan
+
+import pytest
+import torch
+
+import wirelap as wl
+from tests.projection import oracle
+from tests.projection.compare import agree, awkward
+
+INDEX = oracle.random_index()
+REDUCES = ["sum", "mean", "amax", "amin"]
+
+
+def check(device, dim, reduce, *inputs, rows=INDEX, size=23, **options):
+    index = wl.PersistentIndex(rows, size, dim).to(device)
+    agree(
+        lambda values, *rest: index.scatter(values, reduce, *rest),
+        lambda values, *rest: oracle.scatter(rows, size, values, reduce, *rest),
+        inputs,
+        device,
+        dim,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("reduce", REDUCES)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_one_tensor(device, dim, reduce, gradients):
+    check(device, dim, reduce, torch.randn(2, 150, 19) - 2, gradients=gradients)
+
+
+@pytest.mark.parametrize("reduce", REDUCES)
+def test_list_that_skips_a_plane(device, reduce):
+    values = [torch.randn(1, 150, 19), None, torch.randn(1, 150, 19)]
+    check(device, -2, reduce, values, torch.randn(3, 150))
+
+
+@pytest.mark.parametrize("reduce", REDUCES)
+@pytest.mark.parametrize("mask", [(150,), (1, 150, 19), (2, 1, 19)], ids=["N", "NT", "BT"])
+def test_masked_entries_are_left_out_even_if_nan(device, dim, reduce, mask):
+    keep = torch.rand(mask) < 0.3
+    values = torch.randn(2, 150, 19).masked_fill(~(keep[:, None] if keep.ndim == 1 else keep), nan)
+    check(device, dim, reduce, values, torch.randn(150), keep)
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_one_winner_among_ties_and_nan(device, reduce, listed):
+    values = [awkward(2, 150, 19) for _ in range(3)]
+    check(device, -2, reduce, values if listed else values[0], gradients=False)
+    check(device, -2, reduce, values if listed else values[0])
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_minus_infinity_is_not_an_empty_row(device, gradients):
+    values = torch.tensor([-inf, -inf, -0.0, 0.0], device=device, requires_grad=gradients)
+    out = wl.PersistentIndex([0, 0, 2, 2], 3).to(device).scatter(values, "amax")
+    assert out.tolist() == [-inf, 0.0, 0.0]
+    if gradients:
+        assert torch.autograd.grad(out.sum(), values)[0].tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_skewed_rows(device, dim, reduce):
+    rows = (torch.rand(1, 3000) ** 12 * 30).long()
+    check(device, dim, reduce, awkward(1, 3000, 17, specials=()), rows=rows, size=30)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_many_pieces(device, dim, reduce):
+    rows, size = oracle.staircase_index(30)
+    check(device, dim, reduce, awkward(1, rows.shape[1], 16, specials=()), rows=rows, size=size)
+
+
+def test_is_the_adjoint_of_gather(device, dim):
+    index = wl.PersistentIndex(INDEX, 23, dim).to(device)
+    x = torch.randn(5, 23, dtype=torch.float64, device=device).movedim(-1, dim)
+    y = torch.randn(5, 150, dtype=torch.float64, device=device).movedim(-1, dim)
+    torch.testing.assert_close((index.gather(x, "sum") * y).sum(), (x * index.scatter(y)).sum())
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax", "amin"])
+def test_calls_accumulate_into_slices_of_one_output(device, reduce):
+    planes = [wl.PersistentIndex(rows, 23, -2).to(device) for rows in INDEX]
+
+    def ours(start, values):
+        out = start.clone()
+        for plane in planes:
+            for ticks in (slice(0, 3), slice(3, 7)):
+                view = out[..., ticks]
+                assert plane.scatter_(view, values[..., ticks], reduce) is view
+        return out
+
+    def plain(start, values):
+        empty = {"sum": 0.0, "amax": -inf, "amin": inf}[reduce]
+        parts = [oracle.scatter(rows[None], 23, values, reduce, empty=empty) for rows in INDEX]
+        stack = torch.stack([start, *parts])
+        return stack.sum(0) if reduce == "sum" else oracle.first_extreme(stack, reduce, 0)
+
+    agree(ours, plain, [awkward(1, 23, 7), awkward(1, 150, 7)], device)

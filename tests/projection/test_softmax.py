@@ -1,0 +1,43 @@
+from math import inf, log, nan
+
+import pytest
+import torch
+
+import wirelap as wl
+from tests.projection import oracle
+from tests.projection.compare import agree
+
+INDEX = oracle.random_index()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_matches_a_softmax_of_each_row(device, dim, masked):
+    proj = wl.Projector.from_cells_chans(INDEX, 23, dim).to(device)
+    logits = 3 * torch.randn(2, 150, 19)
+    logits[torch.rand_like(logits) < 0.3] = -inf
+    logits[:, INDEX[1] == 4] = -inf
+    mask = torch.rand(2, 150, 19) < 0.5 if masked else None
+    if masked:
+        logits[~mask] = nan
+    agree(
+        lambda x, m: (proj.softmax(x, 1, m), proj.entropy(x, 1, m)),
+        lambda x, m: (oracle.softmax(INDEX[1], x, m), oracle.entropy(INDEX[1], 23, x, m)),
+        [logits, mask],
+        device,
+        dim,
+    )
+
+
+def test_large_logits_are_stable(device):
+    proj = wl.Projector.from_cells_chans([[0, 0, 0], [1, 1, 2], [3, 3, 3]], 4, -1).to(device)
+    logits = torch.tensor([1e30, 1e30, -1e30], device=device)
+    assert proj.softmax(logits, 0).tolist() == [0.5, 0.5, 0]
+    assert proj.softmax(logits, 1).tolist() == [0.5, 0.5, 1]
+    assert proj.entropy(logits, 1).tolist() == pytest.approx([0, log(2), 0, 0])
+
+
+def test_nan_stays_in_its_row(device):
+    proj = wl.Projector.from_cells_chans([[0, 0, 0, 1], [2] * 4, [3] * 4], 4, -1).to(device)
+    logits = torch.tensor([nan, 1, 1, 5], device=device)
+    p = proj.softmax(logits, 0, torch.tensor([True, True, False, True], device=device))
+    torch.testing.assert_close(p.cpu(), torch.tensor([nan, nan, 0, 1]), equal_nan=True)

@@ -1,0 +1,99 @@
+"""The plan of a scatter without atomics.
+
+Cells are cut into chunks of consecutive cells, and a chunk, sorted by its second plane, into
+pieces that are compact in space and so touch few rows. The entries that a piece sends to one row
+form segments of at most `depth`. `lanes` segments side by side are a slab, which a program sums in
+step. Each segment gives one partial result, and those are reduced the same way, as a further
+level, until each row has one. So no lane ever does more than `depth` steps, however skewed the
+index, and the order of additions is fixed.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wirelap.projection.backends.cuda.tuning import Slabs
+from wirelap.projection.plan import Plan
+
+# Slabs are padded to a multiple of this many steps, which any unrolling must divide.
+STEPS = 8
+
+
+class Level(NamedTuple):
+    firsts: Tensor  # (programs + 1,): each program's first slab
+    steps: Tensor  # (slabs + 1,): each slab's first step in `table`
+    table: Tensor  # (steps, lanes): the number of an entry, or -1
+    targets: Tensor  # (slabs, lanes): the row of the result that a lane writes, or -1
+    results: int
+
+
+def _starts(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def _spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For groups of these sizes laid end to end: each item's group, and its rank in the group."""
+    group = torch.repeat_interleave(counts)
+    return group, torch.arange(len(group), device=counts.device) - _starts(counts)[group]
+
+
+def _pieces(index: Tensor, size: int, shape: Slabs) -> Tensor:
+    """Each cell's piece."""
+    cells = torch.arange(index.shape[1], device=index.device)
+    if len(index) == 1:
+        return cells // shape.chunk
+    order = (cells // shape.chunk * size + index[1]).argsort(stable=True)
+    return torch.empty_like(cells).index_copy_(0, order, cells // shape.piece)
+
+
+def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, Tensor | None]:
+    """Lay out entries keyed by `piece * size + row`. Also give each result's row, unless final.
+
+    With `shared`, a piece's slabs go to one program, whose cache then serves all the planes.
+    """
+    keys, entries = keys.sort(stable=True)
+    keys, lengths = keys.unique_consecutive(return_counts=True)
+    parts = -(-lengths // shape.depth)
+    owner, part = _spread(parts)
+    # A long list is dealt out in turn, so that neighbouring lanes read neighbouring cells.
+    group, rank = _spread(lengths)
+    segment, step = _starts(parts)[group] + rank % parts[group], rank // parts[group]
+    depths = -((part - lengths[owner]) // parts[owner])
+    piece, rows = keys[owner] // size, keys[owner] % size
+
+    in_piece = piece.unique_consecutive(return_counts=True)[1]
+    piece, place = _spread(in_piece)
+    if len(in_piece) == 1:  # Put segments of like length together, to bound the padding.
+        place = depths.float().log2().ceil().argsort(stable=True, descending=True).argsort()
+    firsts = _starts(-(-in_piece // shape.lanes))
+    slab, lane = firsts[piece] + place // shape.lanes, place % shape.lanes
+    slabs = int(firsts[-1])
+    longest = depths.new_zeros(slabs).scatter_reduce_(0, slab, depths, "amax")
+    steps = _starts(-(-longest // STEPS) * STEPS)
+
+    table = keys.new_full((int(steps[-1]), shape.lanes), -1, dtype=torch.int32)
+    table[steps[slab][segment] + step, lane[segment]] = entries.int()
+    final = len(rows.unique()) == len(rows)
+    targets = table.new_full((slabs, shape.lanes), -1)
+    targets[slab, lane] = (rows if final else torch.arange(len(rows), device=rows.device)).int()
+    if not shared or len(in_piece) == 1:
+        firsts = torch.arange(slabs + 1, device=keys.device)
+    level = Level(firsts.int(), steps.int(), table, targets, size if final else len(rows))
+    return level, None if final else rows
+
+
+def schedule(plan: Plan, shape: Slabs) -> list[Level]:
+    index, size = plan.index.long(), plan.size
+    keys = (_pieces(index, size, shape) * size + index).T.flatten()
+    # Where nearby cells share no rows, pieces would only multiply the partial results.
+    if 4 * len(keys.unique()) > plan.cells:
+        keys = index.T.flatten()
+    level, rows = _level(keys, size, shape, shared=plan.planes > 1)
+    levels = [level]
+    while rows is not None:
+        level, rows = _level(rows, size, shape._replace(depth=4 * shape.depth), shared=False)
+        levels.append(level)
+    if levels[0].table.is_cuda:  # Other streams may use the schedule next.
+        torch.cuda.current_stream(index.device).synchronize()
+    return levels

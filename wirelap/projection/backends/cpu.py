@@ -1,1 +1,0 @@
-from wirelap.projection.backends.reference import *  # noqa: F403

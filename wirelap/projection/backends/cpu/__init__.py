@@ -1,0 +1,18 @@
+"""The primitives as vectorised Numba kernels, run on a pool of threads."""
+
+from torch import Tensor
+
+from wirelap.projection.backends import reference
+from wirelap.projection.backends.cpu.finding import active
+from wirelap.projection.backends.cpu.gathering import dot, gather
+from wirelap.projection.backends.cpu.memory import zeros
+from wirelap.projection.backends.cpu.pairing import pair, pair_extremes
+from wirelap.projection.backends.cpu.scattering import scatter
+
+__all__ = ["active", "dot", "gather", "pair", "pair_extremes", "route", "scatter"]
+
+
+def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    # On a CPU, torch's own scatter has no atomics, and only the zeros are large.
+    out = zeros((values.shape[0], size, values.shape[2]), values.dtype)
+    return reference.route_into(out, values, targets)

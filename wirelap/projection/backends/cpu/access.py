@@ -1,0 +1,128 @@
+"""Loads and stores of vectors in flat arrays.
+
+NumPy has no bfloat16 and Numba no float16, so arrays of int16 and uint16 stand for them. Both load
+as float32, as does a bool mask. With `NUMBA_BOUNDSCHECK=1` every access here is checked too.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.np.arrayobj import populate_array
+
+from wirelap.projection.backends.cpu.simd import I32, Vector, constant, operation, retyped
+
+_NARROW = (types.uint8, types.int16, types.uint16)
+_F32, _I16 = ir.FloatType(), ir.IntType(16)
+
+
+def _address(context: Any, builder: Any, call: Any, array: Any, at: Any, count: int) -> Any:
+    """A pointer to `count` elements, from the first two arguments of the call."""
+    view = context.make_array(call.args[0])(context, builder, array)
+    at = context.cast(builder, at, call.args[1], types.intp)
+    if context.enable_boundscheck:
+        for offset in {0, count - 1} if count else ():
+            cgutils.do_boundscheck(context, builder, builder.add(at, at.type(offset)), view.nitems)
+    return builder.gep(view.data, [at])
+
+
+def _from_float16(builder: Any, bits: Any) -> Any:
+    floats = retyped(_F32, bits)
+    size = builder.shl(builder.and_(bits, constant(bits.type, 0x7FFF)), constant(bits.type, 13))
+    scaled = builder.fmul(builder.bitcast(size, floats), constant(floats, 2.0**112))
+    special = builder.icmp_signed(">=", size, constant(bits.type, 0x7C00 << 13))
+    size = builder.select(
+        special,
+        builder.or_(size, constant(bits.type, 0x7F800000)),
+        builder.bitcast(scaled, bits.type),
+    )
+    sign = builder.shl(builder.lshr(bits, constant(bits.type, 15)), constant(bits.type, 31))
+    return builder.or_(size, sign)
+
+
+def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
+    """Shift right, rounding to the nearest and ties to even."""
+    odd = builder.and_(builder.lshr(bits, constant(bits.type, dropped)), constant(bits.type, 1))
+    bits = builder.add(builder.add(bits, odd), constant(bits.type, 2 ** (dropped - 1) - 1))
+    return builder.lshr(bits, constant(bits.type, dropped))
+
+
+def _to_float16(builder: Any, bits: Any) -> Any:
+    def below(limit: int) -> Any:
+        return builder.icmp_signed("<", size, constant(bits.type, limit))
+
+    floats = retyped(_F32, bits)
+    size = builder.and_(bits, constant(bits.type, 0x7FFFFFFF))
+    normal = _rounded(builder, builder.sub(size, constant(bits.type, 112 << 23)), 13)
+    # Adding 0.5 leaves a subnormal, rounded, in the lowest bits.
+    lifted = builder.fadd(builder.bitcast(size, floats), constant(floats, 0.5))
+    tiny = builder.sub(builder.bitcast(lifted, bits.type), constant(bits.type, 126 << 23))
+    finite = builder.select(below(113 << 23), tiny, normal)
+    half = builder.select(below(143 << 23), finite, constant(bits.type, 0x7C00))
+    sign = builder.shl(builder.lshr(bits, constant(bits.type, 31)), constant(bits.type, 15))
+    return builder.or_(half, sign)
+
+
+def _loaded_type(array: Any, at: Any, lanes: Any) -> Vector:
+    count = lanes.lanes if isinstance(lanes, Vector) else lanes.literal_value
+    return Vector(types.float32 if array.dtype in _NARROW else array.dtype, count)
+
+
+@operation(_loaded_type)
+def load(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any) -> Any:
+    """`lanes` is a constant, or a vector of the width that is wanted."""
+    dtype, count = call.args[0].dtype, call.return_type.lanes
+    stored = ir.VectorType(context.get_data_type(dtype), count)
+    address = _address(context, builder, call, array, at, count)
+    x = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
+    if dtype not in _NARROW:
+        return x
+    bits = builder.zext(x, retyped(I32, x))
+    if dtype == types.uint8:
+        return builder.sitofp(bits, retyped(_F32, x))
+    if dtype == types.int16:
+        return builder.bitcast(builder.shl(bits, constant(bits.type, 16)), retyped(_F32, x))
+    return builder.bitcast(_from_float16(builder, bits), retyped(_F32, x))
+
+
+@operation(lambda array, at, x: types.void)
+def store(context: Any, builder: Any, call: Any, array: Any, at: Any, x: Any) -> None:
+    dtype = call.args[0].dtype
+    if dtype in _NARROW:
+        bits = builder.bitcast(x, retyped(I32, x))
+        bits = _rounded(builder, bits, 16) if dtype == types.int16 else _to_float16(builder, bits)
+        bits = builder.select(builder.fcmp_unordered("!=", x, x), constant(bits.type, 0x7FFF), bits)
+        x = builder.trunc(bits, retyped(_I16, x))
+    assert x.type.element == context.get_data_type(dtype)
+    address = _address(context, builder, call, array, at, x.type.count)
+    builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=1)
+
+
+@operation(lambda array, at: array.dtype if isinstance(array.dtype, types.Float) else types.int64)
+def item(context: Any, builder: Any, call: Any, array: Any, at: Any) -> Any:
+    """`array[at]`, without Numba's test for a negative index, and with integers as int64."""
+    value = builder.load(_address(context, builder, call, array, at, 1))
+    return context.cast(builder, value, call.args[0].dtype, call.return_type)
+
+
+@operation(lambda array, at: types.void)
+def prefetch(context: Any, builder: Any, call: Any, array: Any, at: Any) -> None:
+    """Start to fetch a cache line. It may lie outside the array: nothing is read."""
+    address = builder.bitcast(_address(context, builder, call, array, at, 0), cgutils.voidptr_t)
+    signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [address, I32(0), I32(3), I32(1)])
+
+
+@operation(lambda kind, length: types.Array(kind.instance_type, 1, "C"))
+def on_stack(context: Any, builder: Any, call: Any, kind: Any, length: Any) -> Any:
+    """An array of a NumPy scalar type and a constant length, aligned to a cache line."""
+    element, count = context.get_data_type(call.return_type.dtype), call.args[1].literal_value
+    with builder.goto_entry_block():
+        data = builder.alloca(element, count)
+    data.align = 64
+    array = context.make_array(call.return_type)(context, builder)
+    size = context.get_constant(types.intp, context.get_abi_sizeof(element))
+    populate_array(array, data, [size.type(count)], [size], size, meminfo=None)
+    return array._getvalue()

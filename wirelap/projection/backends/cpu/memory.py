@@ -1,0 +1,74 @@
+"""Tensors as the flat arrays that kernels take, and fresh memory for results."""
+
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from wirelap.projection.plan import Plan
+
+Array: TypeAlias = NDArray[Any]
+# Strides of (before, rows, after), then the length of `after` and the number of columns. Column c
+# is `before` c // after and `after` c % after.
+Shape: TypeAlias = tuple[int, int, int, int, int]
+
+_STAND_INS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16, torch.bool: torch.uint8}
+NUMPY = {
+    dtype: torch.empty(0, dtype=_STAND_INS.get(dtype, dtype), device="cpu").numpy().dtype.type
+    for dtype in (*_STAND_INS, torch.float32, torch.float64, torch.int32, torch.int64)
+}
+NOTHING = np.empty(0, np.uint8), (0, 0, 0, 1, 1)
+
+
+def span(tensor: Tensor) -> Array:
+    """The memory from a tensor's first element to its last."""
+    if tensor.dtype in _STAND_INS:
+        tensor = tensor.view(_STAND_INS[tensor.dtype])
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        tensor = tensor.as_strided((last + 1,), (1,))
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy().ravel()
+
+
+def flat(tensor: Tensor | None) -> tuple[Array, Shape]:
+    if tensor is None:
+        return NOTHING
+    before, _, after = tensor.shape
+    outer, row, inner = tensor.stride()
+    return span(tensor), (outer, row, inner, after, before * after)
+
+
+def flat_weights(weights: Tensor | None) -> tuple[Array, tuple[int, ...]]:
+    return (NOTHING[0], (0, 0)) if weights is None else (span(weights), weights.stride())
+
+
+def flat_index(plan: Plan) -> tuple[Array, tuple[int, int, int]]:
+    return plan.index.numpy().ravel(), (plan.planes, plan.cells, plan.size)
+
+
+def aligned(count: int, kind: Any) -> Array:
+    """Uninitialised memory, which starts on a cache line unless it is too small to care."""
+    if count < 4096:
+        return np.empty(count, kind)
+    array = np.empty(count + 16, kind)
+    start = -array.ctypes.data % 64 // array.itemsize
+    return array[start : start + count]
+
+
+def _tensor(array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(array.reshape(shape))
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def fresh(shape: tuple[int, int, int], dtype: torch.dtype) -> tuple[Tensor, Array, Shape]:
+    """A result and its flat form. NumPy asks for huge pages, which fill several times faster."""
+    before, rows, after = shape
+    array = aligned(prod(shape), NUMPY[dtype])
+    return _tensor(array, shape, dtype), array, (rows * after, after, 1, after, before * after)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return _tensor(np.zeros(prod(shape), NUMPY[dtype]), shape, dtype)

@@ -1,0 +1,175 @@
+"""A vector type for Numba, which LLVM lowers to AVX2, AVX-512 or NEON.
+
+Numba's own loops keep a row of accumulators in memory; a `Vector` keeps it in registers.
+Arithmetic and comparisons work lane by lane between two vectors of one type.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Lanes: TypeAlias = Any  # a Vector, as a kernel sees it
+I32 = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make a kernel function from `emit(context, builder, signature, *values)`.
+
+    `result` gives its type from the types of its arguments.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            arguments = cgutils.unpack_tuple(builder, values[0])
+            call = signature.return_type(*signature.args[0])
+            value = emit(context, builder, call, *arguments)
+            return context.get_dummy_value() if value is None else value
+
+        def typer(_: Any, *arguments: Any) -> Any:
+            return result(*arguments)(types.StarArgTuple.from_types(arguments)), codegen
+
+        typer.__name__ = emit.__name__
+        return intrinsic(prefer_literal=True)(typer)
+
+    return define
+
+
+def constant(like: Any, value: float) -> Any:
+    return ir.Constant(like, [value] * like.count)
+
+
+def retyped(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.type.count)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _compare(builder: Any, symbol: str, vector: Vector, a: Any, b: Any) -> Any:
+    if not isinstance(vector.dtype, types.Float):
+        return builder.icmp_signed(symbol, a, b)
+    return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
+
+
+def _binary(function: Any, name: str) -> None:
+    compares = not name[0].isalpha()
+
+    @type_callable(function)
+    def typing(_: Any) -> Any:
+        def typer(a: Any, b: Any) -> Any:
+            if isinstance(a, Vector) and a == b:
+                return Vector(types.boolean, a.lanes) if compares else a
+            return None
+
+        return typer
+
+    @lower_builtin(function, Vector, Vector)
+    def lowering(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if compares:
+            return _compare(builder, name, signature.args[0], *values)
+        # Contraction to a fused multiply-add is the only fast-math rule that keeps NaN.
+        flags = {"flags": ["contract"]} if name[0] == "f" else {}
+        return getattr(builder, name)(*values, **flags)
+
+
+for _function, _name in {
+    operator.add: "fadd",
+    operator.sub: "fsub",
+    operator.mul: "fmul",
+    operator.and_: "and_",
+    operator.or_: "or_",
+    operator.gt: ">",
+    operator.lt: "<",
+    operator.eq: "==",
+    operator.ne: "!=",
+}.items():
+    _binary(_function, _name)
+
+
+@operation(lambda like, value: like)
+def filled(context: Any, builder: Any, call: Any, like: Any, value: Any) -> Any:
+    """A vector of the same type as `like`, with `value` in every lane."""
+    value = context.cast(builder, value, call.args[1], call.return_type.dtype)
+    first = builder.insert_element(ir.Constant(like.type, ir.Undefined), value, I32(0))
+    return _shuffle(builder, first, first, [0] * like.type.count)
+
+
+@operation(lambda condition, a, b: a)
+def where(context: Any, builder: Any, call: Any, condition: Any, a: Any, b: Any) -> Any:
+    return builder.select(condition, a, b)
+
+
+@operation(lambda condition: types.boolean)
+def anywhere(context: Any, builder: Any, call: Any, condition: Any) -> Any:
+    bits = builder.bitcast(condition, ir.IntType(condition.type.count))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@operation(lambda x: x.dtype)
+def summed(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    while (count := x.type.count) > 1:
+        halves = list(range(count // 2)), list(range(count // 2, count))
+        x = builder.fadd(*(_shuffle(builder, x, x, half) for half in halves))
+    return builder.extract_element(x, I32(0))
+
+
+@operation(lambda rows: rows)
+def transposed(context: Any, builder: Any, call: Any, rows: Any) -> Any:
+    """Transpose a tuple of eight vectors of eight lanes."""
+    v = cgutils.unpack_tuple(builder, rows)
+    singles = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+    doubles = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
+    halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+    v = [_shuffle(builder, v[i], v[i + 1], lanes) for i in (0, 2, 4, 6) for lanes in singles]
+    v = [_shuffle(builder, v[i], v[i + 2], lanes) for i in (0, 1, 4, 5) for lanes in doubles]
+    v = [_shuffle(builder, v[i], v[i + 4], lanes) for lanes in halves for i in range(4)]
+    return context.make_tuple(builder, call.return_type, v)
+
+
+def _flipped(builder: Any, bits: Any) -> Any:
+    width = bits.type.element.width
+    sign = builder.ashr(bits, constant(bits.type, width - 1))
+    return builder.xor(bits, builder.and_(sign, constant(bits.type, 2 ** (width - 1) - 1)))
+
+
+@operation(lambda x: Vector(types.Integer.from_bitwidth(x.dtype.bitwidth), x.lanes))
+def key_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    """Integers in the order of the floats, with -0 equal to 0 and NaN above all."""
+    keys = context.get_value_type(call.return_type)
+    ordered = _flipped(builder, builder.bitcast(builder.fadd(x, constant(x.type, 0.0)), keys))
+    top = constant(keys, 2 ** (keys.element.width - 1) - 1)
+    return builder.select(builder.fcmp_unordered("!=", x, x), top, ordered)
+
+
+@operation(lambda key: Vector(types.Float(f"float{key.dtype.bitwidth}"), key.lanes))
+def float_of(context: Any, builder: Any, call: Any, key: Any) -> Any:
+    return builder.bitcast(_flipped(builder, key), context.get_value_type(call.return_type))
+
+
+@operation(lambda word: types.int64)
+def bits_set(context: Any, builder: Any, call: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@operation(lambda word: types.int64)
+def lowest_bit(context: Any, builder: Any, call: Any, word: Any) -> Any:
+    return builder.cttz(word, cgutils.true_bit)

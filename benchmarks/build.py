@@ -47,9 +47,11 @@ def run(*arguments: str) -> tuple[float, float, str]:
 def measure(label: str, source: str, folder: Path) -> float:
     """Print one line of the table, and return the seconds that `wl.build` takes."""
     path = str(folder / "map.h5")
-    command, peak, _ = min(
-        run("-m", "wirelap", "build", source, "-o", path) for _ in range(REPEATS)
-    )
+    commands = []
+    for _ in range(REPEATS):
+        Path(path).unlink(missing_ok=True)  # replacing a file would also time the disk's flush
+        commands.append(run("-m", "wirelap", "build", source, "-o", path))
+    command, peak, _ = min(commands)
     calls = [map(float, run("-c", CALLS, source, path)[2].split()) for _ in range(REPEATS)]
     cells, build, load = map(min, zip(*calls, strict=True))
     print(f"| {label} | {cells:,.0f} | {build:.2f} | {command:.2f} | {peak:.0f} | {load:.3f} |")

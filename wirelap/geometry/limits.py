@@ -10,7 +10,7 @@ from wirelap.errors import InputError
 MAX_CELLS = 500_000_000
 MAX_WIRES = 5_000_000
 MAX_FILE_BYTES = 1 << 30
-_BYTES_A_CELL = 56  # at the peak of a build
+_BYTES_A_CELL = 70  # at the peak of a build
 
 
 def check_cells(cells: float) -> None:

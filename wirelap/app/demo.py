@@ -15,7 +15,7 @@ from wirelap.data.simulator import SimulationConfig, Simulator
 from wirelap.geometry import build
 from wirelap.projection import Projector
 
-_EVENT = SimulationConfig(seed=0, ticks=600, tracks=6, dead_fraction=0, steep_fraction=0)
+_EVENT = SimulationConfig(seed=3, ticks=600, tracks=6, dead_fraction=0, steep_fraction=0)
 _THRESHOLD = 3.0  # standard deviations of a plane's noise
 _Result = TypeVar("_Result")
 
@@ -49,10 +49,9 @@ def run_demo(folder: Path, device_name: str) -> None:
     noise = [np.median(np.abs(frame.data[cells.planes == k])) / 0.6745 for k in range(3)]
     above = frame.data > _THRESHOLD * np.array(noise)[cells.planes, None]
     hits = torch.from_numpy(above).to(device)
-    soft = hits.float()
     active = step("to the cells: the lit pairs", lambda: projector.active(hits), again=True)
     _, mp3 = step("there and back: hits", lambda: projector.coincidence(hits), again=True)
-    dense = torch.rand_like(soft)
+    dense = torch.rand(hits.shape, device=device)
     step("there and back: dense float32", lambda: projector.coincidence(dense, "sum"), again=True)
 
     channels, ticks = hits.shape
@@ -61,5 +60,5 @@ def run_demo(folder: Path, device_name: str) -> None:
         f"{len(cells):,} cells they would be {4e-9 * len(cells) * ticks:.1f} GB, never written."
     )
     on_host = (tensor.cpu().numpy() for tensor in (mp3, active.cell, active.tick))
-    save(demo_figure(cells, frame.data, above, *on_host), folder / "demo.png")
+    save(demo_figure(cells, above, *on_host), folder / "demo.png")
     print(printable(f"The picture is {folder / 'demo.png'}"))

@@ -11,7 +11,7 @@ from wirelap.app.devices import choose_device
 from wirelap.app.frame_input import Event, FrameInput
 from wirelap.errors import InputError
 from wirelap.models.match import Hits, Matcher, Score
-from wirelap.models.match_mistakes import Mistake, diagnose
+from wirelap.models.match_mistakes import CLEAN, Mistake, diagnose
 
 
 def _by_plane(fractions: NDArray[np.float64]) -> dict[str, float]:
@@ -72,6 +72,11 @@ class CheckResult:
                 "No reversed plane, swapped planes or faces, or tick offset explains it. Is the "
                 "map of the same detector, wires version and anode? If the frames hold noise, "
                 "raise --threshold."
+            )
+        elif self.fits and self.score.excess.min() < CLEAN:
+            lines.append(
+                "Charge outside MP3 may be noise (--threshold), may lie across dead channels "
+                "(--dead-as-hit), or may come from an anode that is not in the map."
             )
         return "\n".join(lines)
 

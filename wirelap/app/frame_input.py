@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 
+from wirelap.app.map_output import check_output
 from wirelap.data import Frame, read_frames
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, load
@@ -45,10 +46,9 @@ class FrameInput:
         check_finite("--threshold", self.threshold)
         self.cells = load(self.map_file)
 
-    def protect_from(self, output: Path) -> None:
+    def check_output(self, output: Path, endings: tuple[str, ...]) -> None:
         for path in (self.map_file, self.path):
-            if output.exists() and path.exists() and output.samefile(path):
-                raise InputError(f"{output}: this is an input; choose another name for the output")
+            check_output(output, endings, path)
 
     def read(
         self,

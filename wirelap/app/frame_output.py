@@ -14,6 +14,7 @@ from wirelap.app.devices import choose_device
 from wirelap.app.frame_input import Event, FrameInput, check_finite
 from wirelap.app.terminal import printable
 from wirelap.data import Frame, write_frames
+from wirelap.data.frame_writer import ENDINGS
 from wirelap.errors import InputError
 from wirelap.files import replacing
 from wirelap.projection import Projector
@@ -33,7 +34,7 @@ def write_coincidences(
     scale: float,
     exclusive: bool,
 ) -> None:
-    source.protect_from(output)
+    source.check_output(output, ENDINGS)
     check_finite("--scale", scale, positive=True)
     device = choose_device(device_name)
     pixels: list[list[int]] = []
@@ -63,11 +64,9 @@ def write_image(
     t0: float,
 ) -> None:
     """`drift_speed` is in mm/µs and `t0` in µs."""
-    source.protect_from(output)
+    source.check_output(output, (".h5", ".hdf5", ".png"))
     check_finite("--drift-speed", drift_speed, positive=True)
     check_finite("--t0", t0)
-    if output.suffix.lower() not in (".h5", ".hdf5", ".png"):
-        raise InputError(f"{output}: the name must end in .h5, for points, or .png, for a picture")
     device = choose_device(device_name)
     projector = Projector(source.cells).to(device)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from wirelap.geometry import CellMap
 
 Array = NDArray[Any]
 _CHARGE: dict[str, Any] = {"cmap": "inferno_r", "interpolation": "nearest"}
+_HITS: dict[str, Any] = {"cmap": ListedColormap(["#1b2a55"]), "interpolation": "nearest"}
 _PIXELS = 600  # along the longest side of a view
 
 
@@ -83,24 +84,20 @@ def points_figure(cells: CellMap, points: Array, charge: Array, title: str) -> F
     return figure
 
 
-def demo_figure(
-    cells: CellMap, charge: Array, hits: Array, mp3: Array, cell: Array, tick: Array
-) -> Figure:
-    """From the hits of a `(C, T)` frame, to the lit (`cell`, `tick`) pairs, and back to MP3."""
-    figure = Figure(figsize=(15, 7), layout="constrained")
-    grid = figure.add_gridspec(1, 3)
+def demo_figure(cells: CellMap, hits: Array, mp3: Array, cell: Array, tick: Array) -> Figure:
+    """From the hits of a `(C, T)` frame to the lit (`cell`, `tick`) pairs, and back to MP3."""
+    figure = Figure(figsize=(15, 6.6), layout="constrained")
+    grid = figure.add_gridspec(1, 3, width_ratios=(1, 1.3, 1))
     left, middle, right = (figure.add_subfigure(grid[k]) for k in range(3))
-    scale = _charge_scale(charge[hits])
     left.suptitle(f"Wires: {hits.sum():,} hits, with noise", fontsize="x-large")
     right.suptitle(f"Back on the wires: {mp3.sum():,} hits in MP3", fontsize="x-large")
     for part, lit in ((left, hits), (right, mp3)):
-        for plane, axes in enumerate(part.subplots(3, sharex=False)):
+        for plane, axes in enumerate(part.subplots(3)):
             rows = np.flatnonzero(cells.planes == plane)
             row, column = np.nonzero(lit[rows])
             box = np.array([[rows[0], 0], [rows[-1] + 1, lit.shape[1]]])
             xy = np.stack([rows[row], column], axis=1)
-            values = charge[rows[row], column]
-            _brightest(axes, xy, values, box, norm=scale, pixels=400, aspect="auto", **_CHARGE)
+            _brightest(axes, xy, np.ones(len(xy)), box, pixels=380, aspect="auto", **_HITS)
             axes.set(ylabel="tick", xlabel=f"{'UVW'[plane]} channel")
 
     middle.suptitle(f"Cells: {len(cell):,} lit (cell, tick) pairs", fontsize="x-large")

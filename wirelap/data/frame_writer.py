@@ -30,17 +30,17 @@ _WRITERS: dict[str, Callable[[Path, NamedArrays], None]] = {
     ".zip": write_zip,
     ".npz": write_zip,
 }
+ENDINGS = tuple(_WRITERS)
 
 
 def write_frames(path: str | os.PathLike[str], frames: Iterable[Frame]) -> None:
     """Write events one at a time, under their `tags`, in the format that the name ends in."""
-    write = frame_writer(path)
+    write = _writer(path)
     with replacing(path) as draft:
         write(draft, _events(path, frames))
 
 
-def frame_writer(path: str | os.PathLike[str]) -> Callable[[Path, NamedArrays], None]:
-    """The writer for a file name."""
+def _writer(path: str | os.PathLike[str]) -> Callable[[Path, NamedArrays], None]:
     for suffix, write in _WRITERS.items():
         if Path(path).name.lower().endswith(suffix):
             return write

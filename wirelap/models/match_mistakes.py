@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,9 @@ from wirelap.geometry import CellMap
 from wirelap.geometry.rows import named_order, rows_of
 from wirelap.models.match import Hits, Matcher, Score
 
-CLEAN = 0.9
-"""With this excess on every plane, no mistake is left to find."""
+CLEAN = 0.95
+"""With this excess on every plane, no mistake is sought. Some are near symmetries of a detector:
+a ProtoDUNE frame with its W rows reversed still reaches 0.89."""
 
 _SAMPLES = 2048
 Rows = NDArray[np.intp]
@@ -29,12 +30,16 @@ class Mistake:
 
 
 def diagnose(matcher: Matcher, hits: Hits, score: Score) -> list[Mistake]:
-    """The mistakes whose undoing fits, and at least halves the charge outside MP3; best first."""
+    """The mistakes whose undoing fits, and at least halves the charge outside MP3.
+
+    The best comes first, and then any that do nearly as well.
+    """
     if score.excess.min(initial=1) >= CLEAN:
         return []
     mistakes = [Mistake(cause, matcher.score(trial)) for cause, trial in _trials(matcher, hits)]
     found = [m for m in mistakes if m.score.fits and _outside(m.score) < _outside(score) / 2]
-    return sorted(found, key=lambda mistake: _outside(mistake.score))
+    found.sort(key=lambda mistake: _outside(mistake.score))
+    return [m for m in found if _outside(m.score) <= 2 * _outside(found[0].score) + 0.01]
 
 
 def _outside(score: Score) -> float:
@@ -68,29 +73,36 @@ def _trials(matcher: Matcher, hits: Hits) -> Iterator[tuple[str, Hits]]:
             yield cause, hits.shifted(shift * owns[plane])
 
 
-def _row_mistakes(cells: CellMap) -> Iterator[tuple[str, int | None, Rows, Rows]]:
-    """Each cause and its plane, with the rows where the data is and the rows where it belongs."""
-    rows = [np.flatnonzero(cells.planes == plane) for plane in range(3)]
+def _plane_mistakes(cells: CellMap, plane: int) -> Iterator[tuple[str, Rows, Rows]]:
+    """Each cause, with the rows where the data is and the rows where it belongs."""
+    name, rows = "UVW"[plane], np.flatnonzero(cells.planes == plane)
+    yield f"the {name} rows are reversed", rows, rows[::-1]
+    groups = [np.sort(group) for group in cells.groups if cells.planes[group[0]] == plane]
     two_faces = len({anode for anode, _ in cells.faces}) < len(cells.faces)
-    for plane, name in enumerate("UVW"):
-        yield f"the {name} rows are reversed", plane, rows[plane], rows[plane][::-1]
-        groups = [np.sort(group) for group in cells.groups if cells.planes[group[0]] == plane]
-        if two_faces and len(groups) < len(cells.faces):
-            # A wrapped plane starts half of its channels on each face.
-            groups = [half for group in groups for half in np.array_split(group, 2)]
-        groups = sorted(filter(len, groups), key=lambda group: int(group[0]))
-        if len(groups) < 2:
-            continue
-        old = np.concatenate(groups)
-        flipped = np.concatenate([group[::-1] for group in groups])
-        yield f"the {name} rows are reversed within each face", plane, old, flipped
-        if len(groups) % 2 == 0:
-            swapped = np.concatenate([groups[index ^ 1] for index in range(len(groups))])
-            yield f"the faces of {name} are swapped", plane, old, swapped
+    if two_faces and len(groups) < len(cells.faces):
+        # A wrapped plane starts half of its channels on each face.
+        groups = [half for group in groups for half in np.array_split(group, 2)]
+    groups = sorted(filter(len, groups), key=lambda group: int(group[0]))
+    old, flipped = np.concatenate(groups), np.concatenate([group[::-1] for group in groups])
+    yield f"the {name} rows are reversed within each face", old, flipped
+    if len(groups) % 2 == 0:
+        swapped = np.concatenate([groups[index ^ 1] for index in range(len(groups))])
+        yield f"the faces of {name} are swapped", old, swapped
+
+
+def _row_mistakes(cells: CellMap) -> Iterator[tuple[str, int | None, Rows, Rows]]:
+    """As `_plane_mistakes`, for the whole map, and with the plane if only one is concerned."""
+    for plane in range(3):
+        yield from ((cause, plane, old, new) for cause, old, new in _plane_mistakes(cells, plane))
     for a, b in combinations(range(3), 2):
-        if len(rows[a]) == len(rows[b]):
-            cause = f"the {'UVW'[a]} and {'UVW'[b]} planes are swapped"
-            yield cause, None, np.r_[rows[a], rows[b]], np.r_[rows[b], rows[a]]
+        first, second = (np.flatnonzero(cells.planes == plane) for plane in (a, b))
+        if len(first) == len(second):
+            swap = f"the {'UVW'[a]} and {'UVW'[b]} planes are swapped"
+            yield swap, None, np.r_[first, second], np.r_[second, first]
+            # With the third plane reversed too, that is a mirror image, which may nearly fit.
+            for cause, old, new in islice(_plane_mistakes(cells, 3 - a - b), 2):
+                both = f"{swap}, and {cause}"
+                yield both, None, np.r_[first, second, old], np.r_[second, first, new]
     with suppress(InputError):
         belong = rows_of(cells.channel_ids, named_order("spng", cells.channel_ids, cells.planes))
         yield "the rows are in SPNG's order", None, np.argsort(cells.channel_ids), belong

@@ -117,12 +117,12 @@ def time_loaders(cells, config, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--width", type=int, help="default: that of the protodune-hd preset")
+    parser.add_argument("--width", type=int, help="default: 16, or on a GPU the preset's 32")
     parser.add_argument("--parts", nargs="+", default=["step", "plain", "loader"])
     args = parser.parse_args()
     device = choose_device(args.device)
     on_gpu = device.type == "cuda"
-    config = configured("protodune-hd", model={"width": args.width})
+    config = configured("protodune-hd", model={"width": args.width or (None if on_gpu else 16)})
     cells = maps_of(config)[0]
     events = SimulatedEvents(Simulator(cells, config.simulation), config.data, range(1))
     batch = next(iter(batches(events, config, 0)))

@@ -7,6 +7,7 @@ projection in plain torch.
 import argparse
 import statistics
 import time
+import warnings
 from copy import deepcopy
 from itertools import islice
 from pathlib import Path
@@ -28,7 +29,8 @@ from wirelap.models.networks import build_network
 class PlainProjector(torch.nn.Module):
     """`coincidence` of a frame that is not negative, in blocks of cells that backward recomputes.
 
-    In one piece, each of the dozen tensors that autograd keeps would take 6.3 GB.
+    In one piece, each of the dozen tensors that autograd keeps would take 6.3 GB. On a CPU,
+    `index_reduce` is a little faster here than `scatter_reduce`.
     """
 
     def __init__(self, cells, block):
@@ -40,7 +42,7 @@ class PlainProjector(torch.nn.Module):
     def add_block(best, frame, index):
         u, v, w = (frame.index_select(0, rows) for rows in index)
         for rows, pair in zip(index, (v * w, u * w, u * v), strict=True):
-            best = best.scatter_reduce(0, rows[:, None].expand_as(pair), pair, "amax")
+            best = best.index_reduce(0, rows, pair, "amax")
         return best
 
     def coincidence(self, frame, reduce):
@@ -120,6 +122,7 @@ def main():
     parser.add_argument("--width", type=int, help="default: 16, or on a GPU the preset's 32")
     parser.add_argument("--parts", nargs="+", default=["step", "plain", "loader"])
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "index_reduce")
     device = choose_device(args.device)
     on_gpu = device.type == "cuda"
     config = configured("protodune-hd", model={"width": args.width or (None if on_gpu else 16)})

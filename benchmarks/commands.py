@@ -1,6 +1,7 @@
 """The frame commands end to end, each in a new process, with warm file and compile caches.
 
 The floor is a process that imports torch, Numba and h5py, and decompresses the file to nowhere.
+The commands pause the garbage collector while they import, so the floor is timed that way too.
 """
 
 import argparse
@@ -25,6 +26,7 @@ with bz2.open(sys.argv[1]) as stream:
     while stream.read(2**20):
         pass
 """
+NO_COLLECTION = f"import gc; gc.disable(){FLOOR}gc.freeze()"
 COMMANDS = [
     "check",
     "project -o out.h5",
@@ -73,6 +75,7 @@ def main():
             pool.submit(prepare, folder, options.events).result()
         frames = FRAMES.resolve() if options.events == 1 else folder / "frames.tar.bz2"
         jobs = {"start up and decompress": ["-c", FLOOR, frames]}
+        jobs["the same, with no garbage collection"] = ["-c", NO_COLLECTION, frames]
         for command in (command for command in COMMANDS if options.only in command):
             words = [*command.split(), "map.h5", frames, "--device", options.device]
             jobs[f"`{command}`"] = ["-m", "wirelap", *words]

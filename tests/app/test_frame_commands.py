@@ -8,6 +8,7 @@ from matplotlib.image import imread
 
 import wirelap as wl
 from wirelap.data import write_frames
+from wirelap.data.simulator import SimulationConfig, Simulator
 
 HD_FRAMES = "frames/protodunehd-sp-frames-anode1.tar.bz2"
 TAGS = ["mp2_roi", "mp3_roi"]
@@ -129,6 +130,23 @@ def test_image_writes_the_lit_cells_as_points(cli, cells):
         np.testing.assert_allclose(file["2/points"], expected, atol=1e-3)
 
 
+def test_every_simulated_deposit_lies_within_a_pitch_and_a_tick_of_a_point(cli, cells):
+    config = SimulationConfig(tracks=8, ticks=200, in_time=True, dead_fraction=0)
+    simulator = Simulator(cells, config)
+    write_frames("tracks.h5", [simulator.event(0, "deposplat")])
+    cli("image", "map.h5", "tracks.h5", "-o", "out.h5", "--tag", "deposplat")
+    with h5py.File("out.h5") as file:
+        points = file["0/points"][:]
+    deposits, step = simulator.deposits(0).points, config.drift_speed * config.tick
+    for index, face in enumerate(cells.layout):
+        drifted = (deposits[:, 0] - face.depths[2]) * face.side
+        inside = (cells.rows_at(index, deposits)[0] >= 0) & (drifted > 0) & (drifted < 199 * step)
+        assert inside.sum() > 50
+        for deposit in deposits[inside]:
+            in_time = points[np.abs(points[:, 0] - deposit[0]) <= step]
+            assert np.linalg.norm(in_time[:, 1:] - deposit[1:], axis=1).min() <= 5
+
+
 @pytest.mark.parametrize("threshold", [0, 99])
 def test_image_draws_the_points_under_any_file_name(threshold, cli, cells):
     write_frames(r"$\nonsense{$.zip", [event(cells, 1)])
@@ -204,6 +222,13 @@ def test_the_real_protodune_frame(cli, real_file):
     report = json.loads(result.stdout)
     assert result.returncode == 1 and report["mistakes"][0]["cause"] == "the U rows are reversed"
     assert report["charge_in_mp3"] == pytest.approx({"U": 0.35, "V": 0.31, "W": 0.39}, abs=6e-3)
+
+    # This one is nearly a symmetry of the anode: over 90% of the charge stays in MP3.
+    write_frames(
+        "reversed.npz", [replace(frame, data=frame.data[np.r_[799:-1:-1, 800:1600, 2559:1599:-1]])]
+    )
+    result = cli("check", "map.h5", "reversed.npz")
+    assert result.returncode == 1 and "Likely cause: the W rows are reversed." in result.stdout
 
 
 @pytest.mark.parametrize("anode", [None, "all"])

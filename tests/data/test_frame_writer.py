@@ -48,6 +48,7 @@ def test_an_archive_is_as_wire_cell_reads_it(tmp_path):
 
 def test_hdf5_is_in_wire_cells_layout(tmp_path):
     written = frame(ticks=600)
+    written.data[..., 200:550] = 0
     write_frames(tmp_path / "out.h5", [written])
     with h5py.File(tmp_path / "out.h5") as file:
         np.testing.assert_array_equal(file["3/frame_mp3_roi"], written.data[1])

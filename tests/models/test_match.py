@@ -73,6 +73,10 @@ def test_a_tick_offset_is_named(shift, words, matcher):
     ("cause", "order"),
     [
         ("the U and V planes are swapped", np.r_[400:800, 0:400, 800:1280]),
+        (
+            "the U and V planes are swapped, and the W rows are reversed",
+            np.r_[400:800, 0:400, 1279:799:-1],
+        ),
         ("the faces of W are swapped", np.r_[0:800, 1040:1280, 800:1040]),
         (
             "the V rows are reversed within each face",

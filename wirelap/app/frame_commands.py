@@ -8,6 +8,8 @@ import typer
 from typer import Argument, Option
 
 from wirelap.app.devices import DeviceOption
+from wirelap.app.startup import importing_torch
+from wirelap.app.terminal import printable
 
 commands = typer.Typer()
 
@@ -65,11 +67,13 @@ def check(
     rows: Rows = None,
 ) -> None:
     """Test whether a map fits these frames. If not, look for the cause and exit with 1."""
-    from wirelap.app.frame_check import check_frames
     from wirelap.app.frame_input import FrameInput
 
     source = FrameInput(map_file, frames, threshold, dead_as_hit)
-    result = check_frames(source, source.read(tag, event, ticks, orientation, rows), device)
+    with source.read(tag, event, ticks, orientation, rows) as events:
+        with importing_torch():
+            from wirelap.app.frame_check import check_frames
+        result = check_frames(source, events, device)
     print(result.as_json() if as_json else result.as_text())
     raise typer.Exit(0 if result.fits else 1)
 
@@ -96,12 +100,17 @@ def project(
     rows: Rows = None,
 ) -> None:
     """Write the MP2 and MP3 frames of each event, as the tags mp2_roi and mp3_roi."""
-    from wirelap.app.frame_input import FrameInput
-    from wirelap.app.frame_output import write_coincidences
+    from wirelap.app.frame_input import FrameInput, check_finite
+    from wirelap.data.frame_writer import ENDINGS
 
     source = FrameInput(map_file, frames, threshold, dead_as_hit, rebin)
-    events = source.read(tag, event, ticks, orientation, rows)
-    write_coincidences(source, events, output, device, scale, exclusive)
+    source.check_output(output, ENDINGS)
+    check_finite("--scale", scale, positive=True)
+    with source.read(tag, event, ticks, orientation, rows) as events:
+        with importing_torch():
+            from wirelap.app.frame_output import write_coincidences
+        summary = write_coincidences(source, events, output, device, scale, exclusive)
+    print(printable(summary))
 
 
 @commands.command()
@@ -124,12 +133,17 @@ def image(
     rows: Rows = None,
 ) -> None:
     """Write or draw the cells whose three channels are hit, as 3D points."""
-    from wirelap.app.frame_input import FrameInput
-    from wirelap.app.frame_output import write_image
+    from wirelap.app.frame_input import FrameInput, check_finite
 
     source = FrameInput(map_file, frames, threshold, dead_as_hit, rebin)
-    events = source.read(tag, event, ticks, orientation, rows)
-    write_image(source, events, output, device, drift_speed, t0)
+    source.check_output(output, (".h5", ".hdf5", ".png"))
+    check_finite("--drift-speed", drift_speed, positive=True)
+    check_finite("--t0", t0)
+    with source.read(tag, event, ticks, orientation, rows) as events:
+        with importing_torch():
+            from wirelap.app.frame_output import write_image
+        summary = write_image(source, events, output, device, drift_speed, t0)
+    print(printable(summary))
 
 
 @commands.command()
@@ -138,6 +152,6 @@ def demo(
     device: DeviceOption = "auto",
 ) -> None:
     """Build a ProtoDUNE-HD anode, project simulated tracks there and back, and draw them."""
-    from wirelap.app.demo import run_demo
-
+    with importing_torch():
+        from wirelap.app.demo import run_demo
     run_demo(output, device)

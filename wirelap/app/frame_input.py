@@ -1,7 +1,8 @@
 """The map and the events that a frame command works on. Importing this does not import torch."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class FrameInput:
         for path in (self.map_file, self.path):
             check_output(output, endings, path)
 
+    @contextmanager
     def read(
         self,
         tag: str,
@@ -57,7 +59,7 @@ class FrameInput:
         ticks: tuple[int, int] | None,
         orientation: str | None,
         row_order: str | None,
-    ) -> Iterator[Event]:
+    ) -> Iterator[Iterator[Event]]:
         """Start reading now, one event ahead: the first is decompressed while torch is imported."""
         ids = self.cells.channel_ids
         rows = {"ascending": np.sort(ids), "map": ids}.get(row_order or "")
@@ -66,7 +68,18 @@ class FrameInput:
         frames = read_frames(
             self.path, tag, ids, ticks, ident=ident, orientation=orientation, rows=rows
         )
-        return _with_progress(_read_ahead(map(self._event, frames)))
+        events = map(self._event, frames)
+
+        def ahead(pending: Future[Event | None]) -> Iterator[Event]:
+            count = 0
+            while (event := pending.result()) is not None:
+                pending, count = pool.submit(next, events, None), count + 1
+                # A stream does not tell how many events there will be.
+                status.update(f"event {event.frame.ident} ({count:,} read)")
+                yield event
+
+        with Console(stderr=True).status("reading") as status, ThreadPoolExecutor(1) as pool:
+            yield ahead(pool.submit(next, events, None))
 
     def _event(self, frame: Frame) -> Event:
         frame = frame.rebinned(self.rebin)
@@ -75,25 +88,3 @@ class FrameInput:
             hits |= frame.dead
             hits[self.cells.dead] = True
         return Event(frame, hits)
-
-
-def _read_ahead(events: Iterator[Event]) -> Iterator[Event]:
-    pool = ThreadPoolExecutor(1)
-    pending = pool.submit(next, events, None)
-
-    def results() -> Iterator[Event]:
-        nonlocal pending
-        with pool:
-            while (event := pending.result()) is not None:
-                pending = pool.submit(next, events, None)
-                yield event
-
-    return results()
-
-
-def _with_progress(events: Iterator[Event]) -> Iterator[Event]:
-    """Count the events on a terminal. A stream does not tell how many there will be."""
-    with Console(stderr=True).status("reading") as status:
-        for count, event in enumerate(events, 1):
-            status.update(f"event {event.frame.ident} ({count:,} read)")
-            yield event

@@ -1,4 +1,4 @@
-"""`wirelap project` and `wirelap image`: project each event and write the result."""
+"""`wirelap project` and `wirelap image`: project each event, write it, and give a summary."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,10 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from wirelap.app.devices import choose_device
-from wirelap.app.frame_input import Event, FrameInput, check_finite
-from wirelap.app.terminal import printable
+from wirelap.app.frame_input import Event, FrameInput
 from wirelap.data import Frame, write_frames
-from wirelap.data.frame_writer import ENDINGS
 from wirelap.errors import InputError
 from wirelap.files import replacing
 from wirelap.projection import Projector
@@ -22,8 +20,8 @@ from wirelap.projection import Projector
 Points = dict[str, NDArray[Any]]
 
 
-def _report(output: Path, events: int, contents: str) -> None:
-    print(printable(f"{output}: {events:,} event{'s' * (events != 1)}, {contents}"))
+def _summary(output: Path, events: int, contents: str) -> str:
+    return f"{output}: {events:,} event{'s' * (events != 1)}, {contents}"
 
 
 def write_coincidences(
@@ -33,9 +31,7 @@ def write_coincidences(
     device_name: str,
     scale: float,
     exclusive: bool,
-) -> None:
-    source.check_output(output, ENDINGS)
-    check_finite("--scale", scale, positive=True)
+) -> str:
     device = choose_device(device_name)
     pixels: list[list[int]] = []
 
@@ -52,7 +48,7 @@ def write_coincidences(
 
     write_frames(output, projected())
     mp2, mp3 = np.sum(pixels, axis=0)
-    _report(output, len(pixels), f"{mp2:,} pixels in mp2_roi and {mp3:,} in mp3_roi")
+    return _summary(output, len(pixels), f"{mp2:,} pixels in mp2_roi and {mp3:,} in mp3_roi")
 
 
 def write_image(
@@ -62,11 +58,8 @@ def write_image(
     device_name: str,
     drift_speed: float,
     t0: float,
-) -> None:
+) -> str:
     """`drift_speed` is in mm/µs and `t0` in µs."""
-    source.check_output(output, (".h5", ".hdf5", ".png"))
-    check_finite("--drift-speed", drift_speed, positive=True)
-    check_finite("--t0", t0)
     device = choose_device(device_name)
     projector = Projector(source.cells).to(device)
 
@@ -91,8 +84,7 @@ def write_image(
         arrays = points(*event)
         title = f"{source.path.name}, event {event.frame.ident}"
         save(points_figure(source.cells, arrays["points"], arrays["charge"], title), output)
-        print(printable(f"{output}: {len(arrays['cell']):,} points of event {event.frame.ident}"))
-        return
+        return f"{output}: {len(arrays['cell']):,} points of event {event.frame.ident}"
     counts: dict[int, int] = {}
     with replacing(output) as draft, h5py.File(draft, "w") as file:
         file.attrs.update(format_version=1, drift_speed=drift_speed, t0=t0, rebin=source.rebin)
@@ -100,4 +92,4 @@ def write_image(
             group = file.create_group(str(event.frame.ident))
             group.update(points(*event))
             counts[event.frame.ident] = len(group["cell"])
-    _report(output, len(counts), f"{sum(counts.values()):,} points")
+    return _summary(output, len(counts), f"{sum(counts.values()):,} points")

@@ -21,6 +21,7 @@ from wirelap.models.metrics import ANGLE_EDGES, Scores
 from wirelap.models.networks import build_network
 
 INDUCTION, PURITY, STEEP = (0, 1), 0.9, (80, 90)
+LOCAL_PURITY = 0.8  # for a second figure, among the ROIs near steep tracks alone
 BINS = list(pairwise(ANGLE_EDGES))
 
 
@@ -82,12 +83,13 @@ def main():
             changes["simulation"] = {"held_out": 200}
             train_run(args.config, changes, run, True, args.device)
             scores = scored(run, cells, choose_device(args.device))
-            results.append([scores.efficiency_at(PURITY, INDUCTION, b) for b in (STEEP, *BINS)])
-        steep, *bins = 100 * np.array(results).T
+            overall = [scores.efficiency_at(PURITY, INDUCTION, b) for b in (STEEP, *BINS)]
+            results.append([*overall, scores.efficiency_at(LOCAL_PURITY, INDUCTION, STEEP, True)])
+        steep, *bins, local = 100 * np.array(results).T
         efficiencies[kind] = np.array(bins).T
         means = [
             f"{values.mean():.1f} ± {values.std(ddof=len(values) > 1):.1f}"
-            for values in (steep, *bins)
+            for values in (steep, *bins, local)
         ]
         seeds = ", ".join(f"{value:.1f}" for value in steep)
         rows.append([kind, f"{parameters(cells, config, **model):,}", seeds, *means])
@@ -98,7 +100,8 @@ def main():
         "80-90°, each seed",
         *(f"{a}-{b}°" for a, b in (STEEP, *BINS)),
     ]
-    for row in (heads, ["---"] * len(heads), *rows, ["true ROIs", "", "", *rois]):
+    heads.append("80-90°, local")
+    for row in (heads, ["---"] * len(heads), *rows, ["true ROIs", "", "", *rois, rois[0]]):
         print("|", " | ".join(row), "|")
     draw(efficiencies, args.output / "comparison.png")
 

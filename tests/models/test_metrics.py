@@ -52,6 +52,8 @@ def test_angles_go_to_true_pixels_and_to_false_ones_nearby():
     assert figures((80, 90)) == [0.4, 0.4, 0, 0.5]
     assert figures(None) == [0.7, 14 / 21, 0.5, 0.5]
     assert np.isnan(figures((45, 70))).all()
+    assert scores.efficiency_at(0.9, [0], (0, 45), local=True) == 1
+    assert np.isnan(scores.efficiency_at(0.9, [0], (0, 45)))
 
 
 def test_efficiency_is_interpolated_to_a_purity():

@@ -104,13 +104,18 @@ class Scores:
             return dict(zip(FIGURES, (counts[..., 0] / counts[..., 1]).T, strict=True))
 
     def efficiency_at(
-        self, purity: float, planes: Sequence[int], angles: tuple[int, int] | None = None
+        self,
+        purity: float,
+        planes: Sequence[int],
+        angles: tuple[int, int] | None = None,
+        local: bool = False,
     ) -> float:
         """ROI efficiency where the planes' ROI purity, over all angles, first reaches `purity`.
 
-        It is interpolated between thresholds, and NaN if that purity is never reached.
+        With `local`, the purity is that of the ROIs predicted near tracks at those `angles`.
+        The result is interpolated between thresholds, and NaN if that purity is never reached.
         """
-        purities = self.curves(planes)["roi_purity"]
+        purities = self.curves(planes, angles if local else None)["roi_purity"]
         efficiencies = self.curves(planes, angles)["roi_efficiency"]
         reached = np.flatnonzero(purities >= purity)
         if not len(reached):

@@ -201,7 +201,7 @@ def test_faults_stop_a_run_and_leave_its_checkpoint(cli, train):
     refused(cli("train", name, *resume), "sim.tar: event ", "the loss is nan at step 8")
     whole = Path("sim.tar").read_bytes()
     Path("sim.tar").write_bytes(whole[: len(whole) * 5 // 8])
-    refused(cli("train", *resume), "sim.tar", "truncated")
+    refused(cli("train", *resume), "sim.tar", "truncated", "event 2")
     assert Path("run/last.ckpt").read_bytes() == before
 
 

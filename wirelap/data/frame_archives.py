@@ -113,13 +113,18 @@ def _is_plain(archive: tarfile.TarFile) -> bool:
 
 
 def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
-    end = 0
-    for info in archive:
-        end = archive.offset
-        if info.isfile():
-            yield from _member(info.name, info.size, partial(archive.extractfile, info))
+    end, place = 0, ""
+    try:
+        for info in archive:
+            end = archive.offset
+            if info.isfile():
+                for member in _member(info.name, info.size, partial(archive.extractfile, info)):
+                    place = f" in or after event {member.ident}"
+                    yield member
+    except (tarfile.TarError, EOFError) as error:
+        raise InputError(f"it is damaged or truncated{place}: {error}") from error
     if _is_plain(archive) and archive.fileobj.tell() <= end:
-        raise InputError("it is truncated: the archive's end marker is missing")
+        raise InputError(f"it is truncated{place}: the archive's end marker is missing")
 
 
 def tar_events(

@@ -55,7 +55,8 @@ def write_hdf5(path: Path, events: NamedArrays) -> None:
             group = file.create_group(str(ident))
             group.attrs[_CHANNELS_FIRST] = 1
             for (kind, tag), array in arrays.items():
-                if kind == "frame" and array.size:
+                # Noise takes seconds to compress, and shrinks by under a tenth.
+                if kind == "frame" and 2 * np.count_nonzero(array) < array.size:
                     _write_compressed(group, f"{kind}_{tag}", array)
                 else:
                     group[f"{kind}_{tag}"] = array

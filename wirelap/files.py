@@ -7,6 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from wirelap.errors import InputError
+
+
+def check_output(output: Path, endings: tuple[str, ...], source: Path | None = None) -> None:
+    """Refuse an output that has none of these endings, or that is the input."""
+    if source and source.exists() and output.exists() and output.samefile(source):
+        raise InputError(f"{output}: the output would overwrite the input; choose another name")
+    if not output.name.lower().endswith(endings):
+        raise InputError(f"{output}: the output's name must end in one of {', '.join(endings)}")
+
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from wirelap.app.checkpoints import Checkpoint
-from wirelap.app.map_output import check_output
 from wirelap.app.training_setup import configured, maps_of, note
 from wirelap.configs.training import DataConfig
+from wirelap.files import check_output
 from wirelap.models.export import SUFFIXES, export, shortest_pt2
 
 _READOUT = 6000  # ticks; Wire-Cell's default

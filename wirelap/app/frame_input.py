@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 
-from wirelap.app.map_output import check_output
 from wirelap.data import Frame, read_frames
 from wirelap.errors import InputError
+from wirelap.files import check_output
 from wirelap.geometry import CellMap, load
 from wirelap.geometry.rows import named_order
 

@@ -103,9 +103,8 @@ def plot(
     ] = None,
 ) -> None:
     """Draw a face, a zoom with wires and cells, and one channel's cells."""
-    from wirelap.app.map_output import check_output
     from wirelap.app.map_plots import map_figure
-    from wirelap.files import replacing
+    from wirelap.files import check_output, replacing
     from wirelap.geometry import load
 
     check_output(output, (".png", ".pdf", ".svg", ".jpg"), map_file)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wirelap.app.terminal import printable
 from wirelap.errors import InputError
-from wirelap.files import replacing
+from wirelap.files import check_output, replacing
 from wirelap.geometry import CellMap, write_wires
 from wirelap.geometry.building import map_detector
 from wirelap.geometry.cells import Definition
@@ -16,14 +16,6 @@ from wirelap.geometry.wires import Anodes, naming
 _MAPS = (".h5", ".hdf5", ".hdf")
 _TENSORS = (".pt", ".pth")
 _WIRES = (".json", ".json.gz", ".json.bz2")
-
-
-def check_output(output: Path, endings: tuple[str, ...], source: Path | None = None) -> None:
-    """Refuse an output that has none of these endings, or that is the input."""
-    if source and source.exists() and output.exists() and output.samefile(source):
-        raise InputError(f"{output}: the output would overwrite the input; choose another name")
-    if not output.name.lower().endswith(endings):
-        raise InputError(f"{output}: the output's name must end in one of {', '.join(endings)}")
 
 
 def build_file(

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from wirelap.app.devices import DeviceOption
+from wirelap.app.startup import importing_torch
 from wirelap.errors import InputError
 
 commands = typer.Typer()
@@ -71,7 +72,8 @@ def train(
     """Train a network to find signal. For several devices, start it with torchrun or srun."""
     if find_spec("lightning") is None:
         raise InputError("training needs Lightning: pip install 'wirelap[train]'")
-    from wirelap.app.training_run import train_run
+    with importing_torch():
+        from wirelap.app.training_run import train_run
 
     run = output or Path("runs", Path(config or "toy").stem)
     changes = {"seed": seed, "model": {"kind": model}, "training": {"steps": steps}}
@@ -102,7 +104,8 @@ def evaluate(
     device: DeviceOption = "auto",
 ) -> None:
     """Report a run's efficiency and purity for each plane, with plots and event displays."""
-    from wirelap.app.evaluation import Request, evaluate_run
+    with importing_torch():
+        from wirelap.app.evaluation import Request, evaluate_run
 
     request = Request(frames or [], truth or [], events, purity, displays)
     evaluate_run(run, detector, request, output, as_json, device)
@@ -120,6 +123,7 @@ def export(
     detector: Map = None,
 ) -> None:
     """Write a run's network as a file that needs only torch, and print Wire-Cell's settings."""
-    from wirelap.app.deployment import export_run
+    with importing_torch():
+        from wirelap.app.deployment import export_run
 
     export_run(run, detector, output, None if plane is None else "UVW".index(plane))

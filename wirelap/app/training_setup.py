@@ -13,13 +13,13 @@ import h5py
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from wirelap.app.map_output import check_output
 from wirelap.app.terminal import printable
 from wirelap.configs.reading import validate
 from wirelap.configs.training import LoopConfig, TrainingConfig, read_training
 from wirelap.data import write_frames
 from wirelap.data.simulator import Simulator
 from wirelap.errors import InputError
+from wirelap.files import check_output
 from wirelap.geometry import CellMap, build, load
 from wirelap.geometry.building import map_detector
 from wirelap.geometry.sources import open_detector

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-long lint bench
+.PHONY: demo test test-long lint bench gpu
 
 demo: $(READY)
 	$(BIN)/wirelap demo -o demo
@@ -18,6 +18,18 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.projection --json benchmarks/results/cpu.json
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.build
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.training
+
+# The caller's own Python, since its torch is the one that suits the machine's driver.
+gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -330,6 +330,12 @@ def test_rounding_to_half_precision_is_torchs(dtype):
         assert_same(identity.gather(numbers, weights=weights), expected)
 
 
+def test_a_large_half_precision_result():
+    # At 64 MB it gets fresh pages, on which malloc starts 16 bytes past a cache line.
+    index = wl.PersistentIndex(torch.zeros(2**20, dtype=torch.int64), 1, -2)
+    assert index.gather(torch.ones(1, 32, dtype=torch.float16)).eq(1).all()
+
+
 def test_from_the_file_that_build_writes(cli, tmp_path):
     assert cli("build", "toy", "-o", tmp_path / "toy.pt").returncode == 0
     cells = wl.build("toy")

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def agree(ours, oracle, inputs, device, dim=-2, gradients=True, **tolerance):
-    """`inputs` are (..., rows, ticks), weights or masks; for `dim=-1` the first kind is transposed."""
+    """For `dim=-1`, ours gets the inputs of three or more axes transposed."""
 
     def turn(x):
         return x.mT if dim == -1 and x.ndim > 2 else x

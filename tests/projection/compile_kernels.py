@@ -37,6 +37,7 @@ def launch_each_kernel():
         frame, values = (torch.ones(before, rows, after) for rows in (size, plan.cells))
         cuda.gather(plan, frame, weights, values > 0, "amax", torch.bfloat16)
         cuda.dot(plan, frame, values, values > 0)
+        cuda.exponentials(plan, values, frame, values > 0)
         cuda.scatter(plan, values.half(), None, None, "sum", 0.0, False)
         cuda.scatter(plan, values, weights, values > 0, "amax", 0.0, True)
     frame = torch.ones(1, size, 600)
@@ -64,7 +65,7 @@ def compiled(capability, work=launch_each_kernel):
         binary = kernel.warmup(*args, grid=(programs,), **constants)
         kernels[binary.hash] = binary
 
-    for module in ("gathering", "scattering", "pairing", "tables", "routing", "finding"):
+    for module in ("gathering", "scattering", "pairing", "tables", "routing", "finding", "softmax"):
         getattr(cuda, module).launch = compile_only
     work()
     return list(kernels.values())

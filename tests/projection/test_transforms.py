@@ -124,6 +124,11 @@ def test_opcheck(device):
         (ops.gather, (*head, x, None, y > 0, "prod", torch.float32)),
         (ops.scatter, (*head, y, None, None, "amax", 0.0, True)),
         (ops.dot, (*head, x, y, None)),
+        (ops.moments, (entries.rows, entries.of_plane(1).span, -y.abs(), x * 0, None, True)),
+        (
+            ops.exponentials,
+            (entries.rows, entries.of_plane(1).span, -y.abs(), x.abs().repeat(1, 2, 1), None),
+        ),
         (ops.pair, (*head, x, x)),
         (ops.pair_extremes, (*head, x, True)),
         (ops.route, (x, x.abs().int(), 9)),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wirelap.errors import InputError
+from wirelap.projection import modes
 from wirelap.projection.backends import accumulator
 from wirelap.projection.plan import Entries
 from wirelap.projection.reducing import Source, sources_of
@@ -72,7 +73,7 @@ def check_tensor(
 
 def _differ(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     # The TorchScript tracer cannot record a comparison of sizes.
-    return not torch.jit.is_tracing() and tuple(shape) != tuple(wanted)
+    return not modes.tracing() and tuple(shape) != tuple(wanted)
 
 
 def layout_of(name: str, tensor: Tensor, dim: int, length: int, unit: str) -> Layout:
@@ -112,20 +113,26 @@ def weights_for(entries: Entries, weights: Tensor | None, dtype: torch.dtype) ->
     return cast(weights, accumulator(dtype)).expand(full)
 
 
+def along_cells(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
+    """Check a mask's type, and turn an (N,) one to lie along the cell axis."""
+    check_tensor("mask", mask, entries, BOOL)
+    if mask.ndim == 1 and not _differ(mask.shape, (entries.cells,)):
+        return mask.reshape(entries.cells, *[1] * len(layout.after))
+    return mask
+
+
 def mask_for(entries: Entries, mask: Tensor | None, layout: Layout) -> Tensor | None:
     """Check a mask, and broadcast it to folded values."""
     if mask is None:
         return None
-    check_tensor("mask", mask, entries, BOOL)
-    shape, given = layout.shape(entries.cells), tuple(mask.shape)
-    if mask.ndim == 1 and not _differ(given, (entries.cells,)):
-        mask = mask.reshape(entries.cells, *[1] * len(layout.after))
+    shape, mask = layout.shape(entries.cells), along_cells(entries, mask, layout)
     if mask.ndim > len(shape) or any(
         _differ([have], [want]) and _differ([have], [1])
         for have, want in zip(mask.shape[::-1], shape[::-1], strict=False)
     ):
         raise InputError(
-            f"mask has shape {given}; it must be ({entries.cells},) or broadcast to {shape}"
+            f"mask has shape {tuple(mask.shape)}; "
+            f"it must be ({entries.cells},) or broadcast to {shape}"
         )
     return layout.fold(mask.expand(shape))
 

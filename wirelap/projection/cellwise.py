@@ -20,7 +20,7 @@ from wirelap.projection.reducing import Partial, finished, merged, partial
 from wirelap.projection.rowwise import Collector, borrow
 
 # Elements in each argument of `fn`: on a CPU, what lets a small network stay in the cache.
-CPU_BLOCK = 2**18
+CPU_BLOCK = 2**17
 # A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
 LARGE_BLOCK = 2**24
 
@@ -79,7 +79,7 @@ class _Job:
 
     def _mask_of(self, start: int, cells: int, layout: Layout) -> Tensor:
         assert self.mask is not None
-        axis = -1 if self.mask.ndim == 1 else -1 - len(layout.after)
+        axis = -1 - len(layout.after)
         if self.mask.ndim < -axis or self.mask.shape[axis] == 1:
             return self.mask
         return self.mask.narrow(axis, start, cells)
@@ -153,15 +153,19 @@ def _block_length(entries: Entries, layout: Layout, frame: Tensor, compact: bool
     return length
 
 
-def _check_cell_arguments(entries: Entries, dim: int, features: Any, mask: Tensor | None) -> None:
+def _check_features(entries: Entries, features: Tensor | None) -> None:
     if features is not None:
         arguments.check_tensor("cell_features", features, entries, None)
         arguments.layout_of("cell_features", features, 0, entries.cells, "cells")
-    if mask is not None:
-        arguments.check_tensor("mask", mask, entries, arguments.BOOL)
-        axis = -1 if mask.ndim == 1 else dim
-        if mask.ndim == 1 or (mask.ndim >= -axis and mask.shape[axis] != 1):
-            arguments.layout_of("mask", mask, axis, entries.cells, "cells")
+
+
+def _checked_mask(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
+    """Check the cell axis only: the others depend on what `fn` returns."""
+    mask, axis = arguments.along_cells(entries, mask, layout), -1 - len(layout.after)
+    if mask.ndim >= -axis and mask.shape[axis] != 1:
+        arguments.layout_of("mask", mask, axis, entries.cells, "cells")
+    # A leading axis keeps a block's worth of ticks from passing for a mask of cells.
+    return mask[None] if mask.ndim == 1 and layout.after else mask
 
 
 def cellwise(
@@ -177,10 +181,11 @@ def cellwise(
 ) -> Tensor:
     layout = arguments.frame_layout("frame", frame, entries, dim)
     _check_function(fn)
-    _check_cell_arguments(entries, -1 - len(layout.after), features, mask)
+    _check_features(entries, features)
+    mask = None if mask is None else _checked_mask(entries, mask, layout)
     weights = arguments.weights_for(entries, weights, frame.dtype)
-    if block is not None and block < 1:
-        raise InputError(f"block must be at least 1 cell, not {block}")
+    if block is not None and not (isinstance(block, int) and block > 0):
+        raise InputError(f"block must be a whole number of cells, at least 1, not {block!r}")
 
     compact = not entries.portable and modes.plain([frame]) and not modes.transformed()
     length = block or _block_length(entries, layout, frame, compact)

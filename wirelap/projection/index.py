@@ -54,6 +54,8 @@ class PersistentIndex(nn.Module):
         if device != self.device and device.type != "meta":
             self._plan = planned(self._plan.index.to(device), self.size)
         super()._apply(fn, recurse)
+        if self._portable:  # `fn` may have cast or emptied the buffer.
+            self.rows = self._plan.index.int()
         return self
 
     @property

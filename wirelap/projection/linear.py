@@ -22,16 +22,18 @@ def rebuilt(index: Tensor, span: Sequence[int]) -> Entries:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...]) -> None:
-    """Save (index, span, x, y, mask), but x and y only if the other needs a gradient."""
-    index, ctx.span, x, y, mask = inputs[:5]
+    """Keep (index, span, x, y, mask), but x and y only if the other needs a gradient."""
+    # Saved as a tensor, the index would make a checkpoint recompute the whole of its function.
+    ctx.index, ctx.span, x, y, mask = inputs[:5]
     ctx.dtypes = x.dtype, None if y is None else y.dtype
     needs_x, needs_y = ctx.needs_input_grad[2:4]
-    ctx.save_for_backward(index, x if needs_y else None, y if needs_x else None, mask)
+    ctx.save_for_backward(x if needs_y else None, y if needs_x else None, mask)
 
 
 def _kept(ctx: Any) -> tuple[Entries, Tensor, Tensor, Tensor | None, bool, bool]:
-    index, x, y, mask = ctx.saved_tensors
-    return rebuilt(index, ctx.span), x, y, mask, ctx.needs_input_grad[2], ctx.needs_input_grad[3]
+    x, y, mask = ctx.saved_tensors
+    needs_x, needs_y = ctx.needs_input_grad[2:4]
+    return rebuilt(ctx.index, ctx.span), x, y, mask, needs_x, needs_y
 
 
 class _Gather(torch.autograd.Function):

@@ -23,9 +23,14 @@ def tracked(*tensors: Tensor | None) -> bool:
     return transformed()
 
 
+def tracing() -> bool:
+    """Whether TorchScript's tracer is recording."""
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
 def plain(arguments: Iterable[object]) -> bool:
     """Whether the tensors among the arguments are ordinary memory, and nothing is tracing."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         return False
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False

@@ -38,6 +38,14 @@ def _no_dot(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros((span[2], span[4]))
 
 
+def _no_moments(span: Sequence[int], logits: Tensor, peak: Tensor, *rest: Any) -> list[Tensor]:
+    return [peak.new_zeros(peak.shape) for _ in range(1 + rest[-1])]
+
+
+def _no_exponentials(span: Sequence[int], logits: Tensor, frames: Tensor, *rest: Any) -> Tensor:
+    return frames.new_empty(logits.shape)
+
+
 def _no_pair(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros(frame.shape)
 
@@ -76,11 +84,18 @@ def _batched(op: Callable[..., Any], foldable: bool) -> Callable[..., Any]:
     return rule
 
 
+def _no_backward(*_: Any) -> None:
+    raise RuntimeError(
+        "a traced or exported graph has lost wirelap's derivatives; capture wirelap.portable(model)"
+    )
+
+
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.wirelap, name).default
     torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_autograd(op, _no_backward, lib=_library)
     torch.library.register_vmap(op, _batched(op, foldable=name != "dot"), lib=_library)
     return op
 
@@ -121,6 +136,12 @@ scatter: Callable[..., list[Tensor]] = _primitive(
 )
 dot: Callable[..., Tensor] = _primitive(
     "dot", "Tensor frame, Tensor values, Tensor? mask) -> Tensor", _no_dot
+)
+moments: Callable[..., list[Tensor]] = _primitive(
+    "moments", "Tensor logits, Tensor peak, Tensor? mask, bool both) -> Tensor[]", _no_moments
+)
+exponentials: Callable[..., Tensor] = _primitive(
+    "exponentials", "Tensor logits, Tensor frames, Tensor? mask) -> Tensor", _no_exponentials
 )
 pair: Callable[..., Tensor] = _primitive("pair", "Tensor frame, Tensor? other) -> Tensor", _no_pair)
 pair_extremes: Callable[..., Tensor] = _primitive(

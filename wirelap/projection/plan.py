@@ -53,7 +53,7 @@ class Plan:
         self._derived: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return planned, (self.index, self.size)
+        return planned, (self.index.int(), self.size)  # torch cannot pickle uint16
 
     @property
     def entries(self) -> Entries:

@@ -56,9 +56,13 @@ class Projector(PersistentIndex):
         channels: int = 2560,
         dim: int = -2,
     ) -> Self:
-        """Make a projector from (3, N) rows, or from a .pt file with such a tensor for each face."""
+        """Make a projector from (3, N) rows, or from a .pt file with such rows for each face."""
         if isinstance(cells_chans, str | os.PathLike):
-            cells_chans = read_cells_chans(cells_chans)
+            stored = read_cells_chans(cells_chans)
+            try:
+                return cls.from_cells_chans(stored, channels, dim)
+            except InputError as error:
+                raise InputError(f"{cells_chans}: {error}") from None
         indices = as_indices(cells_chans)
         if indices.ndim != 2 or len(indices) != 3:
             raise InputError(f"cells_chans must have shape (3, N), not {tuple(indices.shape)}")

@@ -8,37 +8,25 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import linear, operators
-from wirelap.projection.modes import plain
 from wirelap.projection.plan import Entries
 
 
-def _shifted(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
-    """A new tensor of the logits less their row's greatest; -inf where masked."""
+def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
+    """Each row's greatest logit and then its moments, of which the first is at least 1."""
     peak = operators.scatter(entries, logits.detach(), None, mask, "amax", 0.0, False)[0]
-    shift = linear.gather(entries, -peak.masked_fill(peak == -inf, 0))
-    # Fresh memory for a cell tensor costs more than the arithmetic, so work in place if we may.
-    if plain([logits]):
-        return shift.add_(logits) if mask is None else shift.add_(logits).masked_fill_(~mask, -inf)
-    return shift + logits if mask is None else (shift + logits).masked_fill(~mask, -inf)
-
-
-def _total(entries: Entries, exponentials: Tensor) -> Tensor:
-    """Each row's sum, which its peak makes at least 1; or 1, for a row that is all masked."""
-    total = linear.scatter(entries, exponentials)
-    return total.masked_fill(total == 0, 1)
+    peak = peak.masked_fill(peak == -inf, 0)
+    total, *weighted = operators.moments(entries, logits, peak, mask, both)
+    return [peak, total.masked_fill(total == 0, 1), *weighted]
 
 
 def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
-    exponentials = _shifted(entries, logits, mask).exp_()
-    return linear.gather(entries, 1 / _total(entries, exponentials), None, mask).mul_(exponentials)
+    peak, total = _moments(entries, logits, mask, both=False)
+    return operators.exponentials(entries, logits, torch.cat([peak, 1 / total], 1), mask)
 
 
 def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
-    shifted = _shifted(entries, logits, mask)
-    exponentials = shifted.exp()
-    total = _total(entries, exponentials)
-    terms = shifted.clamp_min_(torch.finfo(shifted.dtype).min).mul_(exponentials)
-    return total.log() - linear.scatter(entries, terms) / total
+    _, total, weighted = _moments(entries, logits, mask, both=True)
+    return total.log() - weighted / total
 
 
 class _Softmax(torch.autograd.Function):

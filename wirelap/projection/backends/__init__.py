@@ -49,6 +49,16 @@ class Backend(Protocol):
     def dot(self, plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """For each entry, its row of the frame times its cell's values, summed: (K, N)."""
 
+    def moments(
+        self, plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
+    ) -> list[Tensor]:
+        """With z = logit - peak, in one plane: each row's sum of e^z; with `both`, of z e^z."""
+
+    def exponentials(
+        self, plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """Each cell's e^z times its row's scale. `frames` stacks peak and scale along the rows."""
+
     def pair(self, plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
         """Sum `frame[a] * frame[b]` over each row's cells, whose other two rows are a and b.
 

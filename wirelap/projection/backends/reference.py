@@ -123,6 +123,37 @@ def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tenso
     return out
 
 
+def _exponentials(
+    plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each block's rows, z and e^z."""
+    for cells, (rows,) in _blocks(plan):
+        z = _masked(logits[:, cells] - peak.index_select(1, rows), _cut(mask, cells), -inf)
+        yield rows, z, z.exp()
+
+
+def moments(
+    plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
+) -> list[Tensor]:
+    totals = [peak.new_zeros(peak.shape) for _ in range(1 + both)]
+    for rows, z, e in _exponentials(plan, logits, peak, mask):
+        totals[0].index_add_(1, rows, e)
+        if both:
+            totals[1].index_add_(1, rows, e * z.masked_fill(e == 0, 0))
+    return totals
+
+
+def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
+    blocks = _exponentials(plan, logits, frames, mask)
+    return torch.cat(
+        [
+            e * frames.index_select(1, rows + plan.size).masked_fill(e == 0, 0)
+            for rows, _, e in blocks
+        ],
+        1,
+    )
+
+
 def _products(
     plan: Plan, frame: Tensor, other: Tensor | None = None
 ) -> Iterator[tuple[Tensor, range, Tensor, None]]:

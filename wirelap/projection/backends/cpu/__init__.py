@@ -8,8 +8,19 @@ from wirelap.projection.backends.cpu.gathering import dot, gather
 from wirelap.projection.backends.cpu.memory import zeros
 from wirelap.projection.backends.cpu.pairing import pair, pair_extremes
 from wirelap.projection.backends.cpu.scattering import scatter
+from wirelap.projection.backends.cpu.softmax import exponentials, moments
 
-__all__ = ["active", "dot", "gather", "pair", "pair_extremes", "route", "scatter"]
+__all__ = [
+    "active",
+    "dot",
+    "exponentials",
+    "gather",
+    "moments",
+    "pair",
+    "pair_extremes",
+    "route",
+    "scatter",
+]
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import helper, kernel
+from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import item, load, on_stack, store
 from wirelap.projection.backends.cpu.memory import (
     NUMPY,
     Array,
     Shape,
-    aligned,
     flat,
     flat_index,
     flat_weights,
@@ -25,36 +24,23 @@ from wirelap.projection.backends.cpu.simd import filled, summed, where
 from wirelap.projection.backends.cpu.tiles import (
     BAND,
     BUFFER,
+    PLANES,
     Task,
+    band_for,
     copy_in,
     copy_out,
-    lanes_for,
     locate,
-    tasks_for,
+    repack,
+    shared_out,
+    spaced,
+    unrolled,
 )
 from wirelap.projection.plan import Plan
-
-# Planes combined in registers at a time. More would outrun the prefetcher where K is large.
-PLANES = 4
-
-
-@helper
-def _repack(
-    packed: Array, frame: Array, shape: Shape, size: int, first: int, tiles: int, lanes: int
-) -> tuple[Array, int, int]:
-    """Where a band's rows are to be read: an array, the first row's offset, and their step."""
-    offsets = on_stack(np.int64, BAND)
-    locate(offsets, shape, first * lanes, tiles * lanes)
-    if lanes == 1:
-        return frame, item(offsets, 0), shape[1]
-    for tile in range(tiles):
-        copy_in(packed, tile * size * lanes, lanes, frame, shape[1], offsets, tile * lanes, 0, size)
-    return packed, 0, lanes
 
 
 @cache
 def _gatherer(
-    lanes: int, combine: str, weighted: bool, masked: bool, real: Any, *arrays: Any
+    lanes: int, fixed: int, combine: str, weighted: bool, masked: bool, real: Any, *arrays: Any
 ) -> Any:
     neutral = {"sum": -0.0, "prod": 1.0, "amax": -np.inf, "amin": np.inf}[combine]
     adds, multiplies, greatest = combine == "sum", combine == "prod", combine == "amax"
@@ -78,7 +64,7 @@ def _gatherer(
         offsets, mask_offsets = on_stack(np.int64, BAND), on_stack(np.int64, BAND)
         for first in range(first_tile, last_tile, band):
             tiles = min(band, last_tile - first)
-            rows, base, step = _repack(packed, frame, frame_shape, size, first, tiles, lanes)
+            rows, base, step = repack(packed, frame, frame_shape, size, first, tiles, lanes)
             locate(offsets, shape, first * lanes, tiles * lanes)
             if masked:
                 locate(mask_offsets, mask_shape, first * lanes, tiles * lanes)
@@ -88,12 +74,17 @@ def _gatherer(
                     origin, at = base + tile * size * lanes, tile * lanes
                     if masked:
                         copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
-                    for k0 in range(0, planes, PLANES):
+                    # Columns that lie side by side are written where they belong.
+                    direct = fixed > 0 and spaced(offsets, at, lanes, 1)
+                    for k0 in range(0, fixed or planes, PLANES):
                         for i in range(count):
                             total = load(staged, i * lanes, lanes)
                             if k0 == 0:
                                 total = filled(total, neutral)
-                            for k in range(k0, min(k0 + PLANES, planes)):
+                            for ahead in range(fixed or PLANES):
+                                k = k0 + ahead
+                                if not fixed and k >= planes:
+                                    break
                                 row = item(index, k * cells + start + i)
                                 x = load(rows, origin + row * step, lanes)
                                 if weighted:
@@ -109,10 +100,14 @@ def _gatherer(
                             if masked:
                                 kept = load(keep, i * lanes, lanes)
                                 total = where(kept > filled(kept, 0), total, filled(total, 0))
-                            store(staged, i * lanes, total)
-                    copy_out(staged, 0, lanes, out, shape[1], offsets, at, start, count)
+                            if direct:
+                                store(out, item(offsets, at) + (start + i) * shape[1], total)
+                            else:
+                                store(staged, i * lanes, total)
+                    if not direct:
+                        copy_out(staged, 0, lanes, out, shape[1], offsets, at, start, count)
 
-    return kernel(gather_cells, lanes, combine, weighted, masked, real, *arrays)
+    return kernel(gather_cells, lanes, fixed, combine, weighted, masked, real, *arrays)
 
 
 @cache
@@ -135,7 +130,7 @@ def _dotter(lanes: int, masked: bool, real: Any, *arrays: Any) -> Any:
         offsets, mask_offsets = on_stack(np.int64, BAND), on_stack(np.int64, BAND)
         for first in range(first_tile, last_tile, band):
             tiles = min(band, last_tile - first)
-            rows, base, step = _repack(packed, frame, frame_shape, size, first, tiles, lanes)
+            rows, base, step = repack(packed, frame, frame_shape, size, first, tiles, lanes)
             locate(offsets, shape, first * lanes, tiles * lanes)
             if masked:
                 locate(mask_offsets, mask_shape, first * lanes, tiles * lanes)
@@ -165,8 +160,7 @@ def _run(
     arguments = (*plan.derived(flat_index), *flat(frame), *rest)
 
     def work(task: Task) -> None:
-        room = 0 if lanes == 1 else task.band * plan.size * lanes
-        function(tuple(task), aligned(room, NUMPY[frame.dtype]), *arguments)
+        function(tuple(task), band_for(task, lanes, frame), *arguments)
 
     threads.run(work, tasks)
 
@@ -180,18 +174,20 @@ def gather(
     dtype: torch.dtype,
 ) -> Tensor:
     out, array, shape = fresh((frame.shape[0], plan.cells, frame.shape[2]), dtype)
-    lanes = lanes_for(plan, shape[4])
+    lanes, tasks = shared_out(plan, shape)
     options = combine, weights is not None, mask is not None
-    function = _gatherer(lanes, *options, NUMPY[frame.dtype], dtype, plan.index.dtype)
+    function = _gatherer(
+        lanes, unrolled(plan), *options, NUMPY[frame.dtype], dtype, plan.index.dtype
+    )
     rest = *flat_weights(weights), *flat(mask), array, shape
-    _run(function, plan, tasks_for(plan, shape, lanes), lanes, frame, *rest)
+    _run(function, plan, tasks, lanes, frame, *rest)
     return out
 
 
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     out, (array, shape) = zeros((plan.planes, plan.cells), frame.dtype), flat(values)
-    lanes = lanes_for(plan, shape[4])
+    lanes, tasks = shared_out(plan, shape, by_cells=True)
     function = _dotter(lanes, mask is not None, NUMPY[frame.dtype], values.dtype, plan.index.dtype)
     rest = array, shape, *flat(mask), out.numpy().ravel()
-    _run(function, plan, tasks_for(plan, shape, lanes, by_cells=True), lanes, frame, *rest)
+    _run(function, plan, tasks, lanes, frame, *rest)
     return out

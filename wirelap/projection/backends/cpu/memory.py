@@ -16,7 +16,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, int, int, int, int]
 
 _STAND_INS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16, torch.bool: torch.uint8}
-NUMPY = {
+NUMPY: dict[torch.dtype, Any] = {
     dtype: torch.empty(0, dtype=_STAND_INS.get(dtype, dtype), device="cpu").numpy().dtype.type
     for dtype in (*_STAND_INS, torch.float32, torch.float64, torch.int32, torch.int64)
 }
@@ -53,7 +53,7 @@ def aligned(count: int, kind: Any) -> Array:
     """Uninitialised memory, which starts on a cache line unless it is too small to care."""
     if count < 4096:
         return np.empty(count, kind)
-    array = np.empty(count + 16, kind)
+    array = np.empty(count + 64, kind)
     start = -array.ctypes.data % 64 // array.itemsize
     return array[start : start + count]
 

@@ -275,7 +275,7 @@ def _lanes(frame: Tensor, registers: int) -> int:
 def _run(
     function: Any, plan: Plan, lanes: int, scratch: list[tuple[int, Any]], *arguments: Any
 ) -> None:
-    """`scratch` lists each thread's arrays: how many tiles of the frame each holds, and its type."""
+    """`scratch` lists each thread's arrays, as (size in tiles of the frame, type)."""
     *walk, groups = plan.derived(visits_of)
     tiles = -(-arguments[1][4] // lanes)
     count = threads.threads_for(len(walk[3]) * tiles * lanes)

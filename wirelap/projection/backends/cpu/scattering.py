@@ -14,7 +14,7 @@ from torch import Tensor
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import item, load, on_stack, prefetch, store
+from wirelap.projection.backends.cpu.access import item, load, on_stack, store
 from wirelap.projection.backends.cpu.memory import (
     NUMPY,
     Array,
@@ -32,21 +32,30 @@ from wirelap.projection.backends.cpu.tiles import (
     Task,
     copy_in,
     copy_out,
-    lanes_for,
+    fetch_ahead,
     locate,
-    tasks_for,
+    shared_out,
+    spaced,
+    unrolled,
+    upcoming,
 )
 from wirelap.projection.plan import Plan
 
-AHEAD = 64  # cells between the one being added and the one being prefetched
-
-_KEYS = {np.float32: np.int32, np.float64: np.int64}
+_KEYS: dict[Any, Any] = {np.float32: np.int32, np.float64: np.int64}
+_SIGNS = {"sum": 0.0, "amax": 1.0, "amin": -1.0}
 _NO_WINNERS = np.empty(0, np.int32)
 
 
 @cache
 def _accumulator(
-    lanes: int, adds: bool, numbered: bool, weighted: bool, masked: bool, real: Any, *arrays: Any
+    lanes: int,
+    fixed: int,
+    adds: bool,
+    numbered: bool,
+    weighted: bool,
+    masked: bool,
+    real: Any,
+    *arrays: Any,
 ) -> Any:
     nothing = 0 if adds else int(np.iinfo(_KEYS[real]).min)
 
@@ -86,29 +95,27 @@ def _accumulator(
                 count = min(BUFFER // lanes, last_cell - start)
                 for tile in range(tiles):
                     origin, at = base + tile * size * lanes, tile * lanes
-                    copy_in(staged, 0, lanes, values, step, offsets, at, start, count)
+                    # Columns that lie side by side are read where they are.
+
+                    direct = spaced(offsets, at, lanes, 1)
+                    later = upcoming(offsets, tile, tiles, lanes, start, step)
+                    if not direct:
+                        copy_in(staged, 0, lanes, values, step, offsets, at, start, count)
                     if masked:
                         copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
                     for i in range(count):
                         cell = start + i
-                        if lanes * lanes == BUFFER:  # a square block: take a column or a row
-                            later = (
-                                item(offsets, at + i) + start
-                                if step == 1
-                                else item(offsets, at) + cell * step
-                            )
-                            prefetch(values, later + AHEAD * step)
-                            prefetch(values, later + AHEAD * step + 16)
-                        value = load(staged, i * lanes, lanes)
-                        for k in range(planes):
+                        fetch_ahead(values, later, i, lanes)
+                        if direct:
+                            value = load(values, item(offsets, at) + cell * step, lanes)
+                        else:
+                            value = load(staged, i * lanes, lanes)
+                        for k in range(fixed or planes):
                             x = value
                             if weighted:
                                 place = k * weight_steps[0] + cell * weight_steps[1]
                                 x = x * filled(x, item(weights, place))
-                            if adds:
-                                new = x
-                            else:
-                                new = key_of(x * filled(x, sign))
+                            new = x if adds else key_of(x * filled(x, sign))
                             if masked:
                                 kept = load(keep, i * lanes, lanes)
                                 new = where(kept > filled(kept, 0), new, blank)
@@ -123,7 +130,7 @@ def _accumulator(
                                     where(new > old, filled(won, cell * planes + k), won),
                                 )
 
-    return kernel(accumulate, lanes, adds, numbered, weighted, masked, real, *arrays)
+    return kernel(accumulate, lanes, fixed, adds, numbered, weighted, masked, real, *arrays)
 
 
 @cache
@@ -176,6 +183,32 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
     return kernel(merge, lanes, adds, numbered, real)
 
 
+def merged(
+    like: Tensor,
+    size: int,
+    lanes: int,
+    totals: Array,
+    winners: Array = _NO_WINNERS,
+    sign: float = 0.0,
+    empty: float = 0.0,
+) -> list[Tensor]:
+    """Join the threads' totals into a frame for values `like` these. A `sign` of 0 means sums."""
+    frame, dtype = (like.shape[0], size, like.shape[2]), accumulator(like.dtype)
+    out, array, shape = fresh(frame, dtype)
+    won = fresh(frame, torch.int32) if len(winners) else (out, _NO_WINNERS)
+    merge = _merger(lanes, sign == 0, len(winners) > 0, NUMPY[dtype])
+    threads.run(
+        lambda own: merge(own, totals, winners, sign, float(empty), size, array, shape, won[1]),
+        threads.ranges(-(-shape[4] // lanes), threads.threads_for(len(totals))),
+    )
+    return [out, won[0]] if len(winners) else [out]
+
+
+def room_for(plan: Plan, tasks: list[Task], lanes: int) -> int:
+    """The length of the totals: (parts, tiles, size, lanes)."""
+    return (tasks[-1].part + 1) * tasks[-1].last_tile * plan.size * lanes
+
+
 def scatter(
     plan: Plan,
     values: Tensor,
@@ -186,24 +219,13 @@ def scatter(
     winners: bool,
 ) -> list[Tensor]:
     array, shape = flat(values)
-    dtype, lanes = accumulator(values.dtype), lanes_for(plan, shape[4])
-    real, adds, sign = NUMPY[dtype], reduce == "sum", -1.0 if reduce == "amin" else 1.0
-    tasks, tiles = tasks_for(plan, shape, lanes), -(-shape[4] // lanes)
-    room = (tasks[-1].part + 1) * tiles * plan.size * lanes
+    real, sign = NUMPY[accumulator(values.dtype)], _SIGNS[reduce]
+    lanes, tasks = shared_out(plan, shape)
+    room = room_for(plan, tasks, lanes)
     numbers = aligned(room, np.int32) if winners else _NO_WINNERS
-    partial = aligned(room, real if adds else _KEYS[real]), numbers, sign
-
-    options = lanes, adds, winners, weights is not None, mask is not None
+    partial = aligned(room, _KEYS[real] if sign else real), numbers, sign
+    options = lanes, unrolled(plan), sign == 0, winners, weights is not None, mask is not None
     accumulate = _accumulator(*options, real, values.dtype, plan.index.dtype)
     inputs = *plan.derived(flat_index), array, shape, *flat_weights(weights), *flat(mask)
     threads.run(lambda task: accumulate(tuple(task), *partial, *inputs), tasks)
-
-    frame = values.shape[0], plan.size, values.shape[2]
-    out, *outputs = fresh(frame, dtype)
-    won = fresh(frame, torch.int32) if winners else (out, _NO_WINNERS)
-    merge = _merger(lanes, adds, winners, real)
-    threads.run(
-        lambda own: merge(own, *partial, float(empty), plan.size, *outputs, won[1]),
-        threads.ranges(tiles, threads.threads_for(room)),
-    )
-    return [out, won[0]] if winners else [out]
+    return merged(values, plan.size, lanes, *partial, empty)

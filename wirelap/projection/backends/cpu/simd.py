@@ -4,6 +4,7 @@ Numba's own loops keep a row of accumulators in memory; a `Vector` keeps it in r
 Arithmetic and comparisons work lane by lane between two vectors of one type.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -163,6 +164,32 @@ def key_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
 @operation(lambda key: Vector(types.Float(f"float{key.dtype.bitwidth}"), key.lanes))
 def float_of(context: Any, builder: Any, call: Any, key: Any) -> Any:
     return builder.bitcast(_flipped(builder, key), context.get_value_type(call.return_type))
+
+
+@operation(lambda x: x)
+def exp(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    """e^x for x <= 0, as 2^n e^r with |r| < 0.35 and a Taylor series. Subnormals become 0."""
+    width = call.return_type.dtype.bitwidth
+    mantissa, bias, degree = (23, 127, 7) if width == 32 else (52, 1023, 13)
+    integers = retyped(ir.IntType(width), x)
+
+    def fma(a: Any, b: Any, c: Any) -> Any:
+        b, c = (constant(x.type, v) if isinstance(v, float) else v for v in (b, c))
+        return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+    # Adding this rounds to an integer, and leaves that integer plus the bias in the lowest bits.
+    magic = 1.5 * 2.0**mantissa + bias
+    lifted = fma(x, 1 / math.log(2), magic)
+    n = builder.fsub(lifted, constant(x.type, magic))
+    # ln 2 in two parts, of which the first multiplies exactly.
+    r = fma(n, 2.1219444005469058e-4, fma(n, -0.693359375, x))
+    series = constant(x.type, 1 / math.factorial(degree))
+    for power in reversed(range(degree)):
+        series = fma(series, r, 1 / math.factorial(power))
+    scale = builder.shl(builder.bitcast(lifted, integers), constant(integers, mantissa))
+    vanishes = builder.fcmp_ordered("<", x, constant(x.type, (1.5 - bias) * math.log(2)))
+    value = builder.fmul(series, builder.bitcast(scale, x.type))
+    return builder.select(vanishes, constant(x.type, 0.0), value)
 
 
 @operation(lambda word: types.int64)

@@ -5,5 +5,16 @@ from wirelap.projection.backends.cuda.gathering import dot, gather
 from wirelap.projection.backends.cuda.pairing import pair, pair_extremes
 from wirelap.projection.backends.cuda.routing import route
 from wirelap.projection.backends.cuda.scattering import scatter
+from wirelap.projection.backends.cuda.softmax import exponentials, moments
 
-__all__ = ["active", "dot", "gather", "pair", "pair_extremes", "route", "scatter"]
+__all__ = [
+    "active",
+    "dot",
+    "exponentials",
+    "gather",
+    "moments",
+    "pair",
+    "pair_extremes",
+    "route",
+    "scatter",
+]

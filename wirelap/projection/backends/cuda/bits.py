@@ -12,10 +12,10 @@ def packed(hits: Tensor) -> Tensor:
     """(before, rows, after) bool to (1, rows, words) int32."""
     columns = hits.transpose(0, 1).flatten(1)
     padded = torch.nn.functional.pad(columns, (0, -columns.shape[1] % 32))
-    return (padded.unflatten(1, (-1, 32)) << _shifts(hits)).sum(2, dtype=torch.int32)[None]
+    return torch.sum(padded.unflatten(1, (-1, 32)) << _shifts(hits), 2, dtype=torch.int32)[None]
 
 
 def unpacked(words: Tensor, like: Tensor) -> Tensor:
     before, _, after = like.shape
     columns = ((words[0, :, :, None] >> _shifts(words)) & 1).bool().flatten(1)
-    return columns[:, : before * after].unflatten(1, (before, after)).transpose(0, 1).contiguous()
+    return columns[:, : before * after].reshape(-1, before, after).transpose(0, 1).contiguous()

@@ -118,7 +118,7 @@ def dot_kernel(
     tl.store(out + entries, tl.sum(total, 1), real)
 
 
-def _shape(axes: Axes, dtype: torch.dtype) -> dict[str, int]:
+def tile_for(axes: Axes, dtype: torch.dtype) -> dict[str, int]:
     rows, columns, warps = tuning.GATHER[axes.layout]
     narrowed = fitted(columns, axes.inner)
     if axes.layout == "wide":
@@ -136,7 +136,7 @@ def gather(
 ) -> Tensor:
     out = frame.new_empty((frame.shape[0], plan.cells, frame.shape[2]), dtype=dtype)
     axes, frame = axes_of(out), frame.contiguous()
-    shape = _shape(axes, frame.dtype)
+    shape = tile_for(axes, frame.dtype)
     launch(
         gather_kernel,
         axes.outer * blocks(plan.cells, shape["ROWS"]) * blocks(axes.inner, shape["COLUMNS"]),
@@ -164,7 +164,7 @@ def gather(
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     out = frame.new_empty(plan.planes, plan.cells)
     axes, frame = axes_of(values), frame.contiguous()
-    shape = _shape(axes, frame.dtype)
+    shape = tile_for(axes, frame.dtype)
     launch(
         dot_kernel,
         plan.planes * blocks(plan.cells, shape["ROWS"]),

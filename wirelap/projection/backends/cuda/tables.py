@@ -16,7 +16,7 @@ NONNEGATIVE, SIGNED, NONFINITE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(
 
 @triton.jit
 def flat_offsets(strides: Strides, rows: Block, columns: Block, after: Scalar) -> Block:
-    """Offsets of a (rows, columns) tile, where column c is `before` c // after, `after` c % after."""
+    """Offsets of a (rows, columns) tile. Column c is `before` c // after, `after` c % after."""
     across = columns // after * strides[0] + columns % after * strides[2]
     return rows.to(tl.int64)[:, None] * strides[1] + across[None, :]
 

@@ -1,4 +1,4 @@
-"""What the kernels share: how a (rows, columns) tile finds its elements, and how one is launched."""
+"""What the kernels share: how a (rows, columns) tile finds its elements, and the launch."""
 
 from math import gcd
 from typing import Any, NamedTuple, TypeAlias

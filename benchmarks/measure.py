@@ -24,10 +24,10 @@ def once(call, device):
     return time.perf_counter() - start, result
 
 
-def best(call, device, budget=0.5, most=50):
+def best(call, device, budget=0.5, least=1, most=50):
     """The least of as many timings as fit the budget, for a call that is already warm."""
     times = []
-    while sum(times) < budget and len(times) < most:
+    while len(times) < least or (sum(times) < budget and len(times) < most):
         times.append(once(call, device)[0])
     return min(times)
 
@@ -37,16 +37,16 @@ def _status(field):
 
 
 def peak(call, device):
-    """Seconds, and the bytes held at the call's peak above those held before it (Linux only)."""
+    """Seconds, result, and the bytes held at the call's peak above those before it (Linux)."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return once(call, device)[0], torch.cuda.max_memory_allocated() - before
+        return *once(call, device), torch.cuda.max_memory_allocated() - before
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
-    return once(call, device)[0], _status("VmHWM") - before
+    return *once(call, device), _status("VmHWM") - before
 
 
 def hardware(device):

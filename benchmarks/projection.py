@@ -25,7 +25,9 @@ def rates(device, count):
     if device == "cuda":
         copy = 2 * x.nbytes / measure.best(partial(torch.empty_like(x).copy_, x), device)
         return {"read": copy, "write": copy}
-    fill = measure.best(lambda: torch.from_numpy(np.empty(count, np.float32)).fill_(1), device)
+    fill = measure.best(
+        lambda: torch.from_numpy(np.empty(count, np.float32)).fill_(1), device, least=10
+    )
     return {"read": x.nbytes / measure.best(x.sum, device), "write": x.nbytes / fill}
 
 
@@ -35,14 +37,17 @@ def sample(result):
     return torch.cat(leaves).float().nan_to_num(neginf=0)  # peers leave -inf in empty rows
 
 
-def timed(function, job, device, budget):
+def timed(function, job, device, budget, compiles=True):
+    """A call that compiles nothing and takes seconds is timed only once."""
     call = partial(function, job.input)
-    first, result = measure.once(call, device)
-    result = sample(result)
-    seconds, memory = measure.peak(call, device)
-    if seconds < budget:
+    first, result, memory = measure.peak(call, device)
+    seconds, result = first, sample(result)
+    if compiles or first < 3:
+        seconds, _, memory = measure.peak(call, device)
+        del _
+    if seconds < 2 * budget:
         seconds = min(seconds, measure.best(call, device, budget))
-    return {"seconds": seconds, "bytes": memory, "first": first}, result
+    return {"seconds": min(first, seconds), "bytes": memory, "first": first}, result
 
 
 def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
@@ -51,7 +56,7 @@ def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
     peers, dropped = {}, {}
     for name, peer in job.peers().items() if with_peers else ():
         try:
-            timing, result = timed(peer, job, device, budget)
+            timing, result = timed(peer, job, device, budget, name == "torch.compile")
         except RuntimeError as error:  # out of memory, or no kernel for this type or size
             dropped[name] = str(error).splitlines()[0][:120]
             continue

@@ -65,7 +65,7 @@ def compiled(capability, work=launch_each_kernel):
         binary = kernel.warmup(*args, grid=(programs,), **constants)
         kernels[binary.hash] = binary
 
-    for module in ("gathering", "scattering", "pairing", "tables", "routing", "finding", "softmax"):
+    for module in ("gathering", "scattering", "walking", "tables", "routing", "finding", "softmax"):
         getattr(cuda, module).launch = compile_only
     work()
     return list(kernels.values())

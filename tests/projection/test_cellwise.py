@@ -105,3 +105,15 @@ def test_batch_norm_in_training_is_refused():
 def test_a_function_that_drops_cells_is_refused():
     with pytest.raises(wl.InputError, match="the result of fn has shape"):
         projector().cellwise(lambda u, v, w: u[:1], torch.randn(23, 4))
+
+
+def test_a_mask_of_ticks_is_not_taken_for_a_block_of_cells():
+    proj, frame, mask = projector(), torch.randn(23, 4), torch.tensor([True, False, True, True])
+    blocked = proj.cellwise(lambda u, v, w: u * v * w, frame, mask=mask, block=4)
+    torch.testing.assert_close(blocked, proj.scatter(proj.gather(frame, "prod"), mask=mask))
+
+
+@pytest.mark.parametrize("block", [0, 1e3])
+def test_block_must_be_a_count(block):
+    with pytest.raises(wl.InputError, match="block must be a whole number"):
+        projector().cellwise(lambda u, v, w: u, torch.randn(23, 4), block=block)

@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
@@ -97,12 +96,11 @@ def test_activation_checkpointing(model):
 
 def test_one_compilation_serves_any_tick_count(model):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for ticks in (5, 2, 37):
         x = frame(ticks=ticks)
-        torch.testing.assert_close(with_gradient(compiled, x), with_gradient(model, x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if ticks == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(with_gradient(compiled, x), with_gradient(model, x))
 
 
 def test_active_inside_a_compiled_function():

@@ -164,8 +164,9 @@ def _checked_mask(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
     mask, axis = arguments.along_cells(entries, mask, layout), -1 - len(layout.after)
     if mask.ndim >= -axis and mask.shape[axis] != 1:
         arguments.layout_of("mask", mask, axis, entries.cells, "cells")
-    # A leading axis keeps a block's worth of ticks from passing for a mask of cells.
-    return mask[None] if mask.ndim == 1 and layout.after else mask
+    if mask.ndim == 1 and layout.after:  # A block of as many cells must not take it for its own.
+        return mask[None]
+    return mask
 
 
 def cellwise(

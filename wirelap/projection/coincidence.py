@@ -19,7 +19,7 @@ def _extremes(entries: Entries, frame: Tensor) -> tuple[Tensor, Tensor]:
     size = entries.size
     if not linear.differentiated(entries, frame):
         both = operators.pair_extremes(entries, frame, False)
-        return both[:, :size].contiguous(), both[:, size:]
+        return both.narrow(1, 0, size).contiguous(), both.narrow(1, size, size)
     winners = operators.pair_extremes(entries, frame.detach(), True)
     # Apart, so that a result that is not used costs nothing in backward.
     high, chosen = (
@@ -29,16 +29,17 @@ def _extremes(entries: Entries, frame: Tensor) -> tuple[Tensor, Tensor]:
     return high[0] * high[1], chosen[0] * chosen[1]
 
 
-def of_floats(entries: Entries, frame: Tensor, reduce: str, exclusive: bool) -> Coincidence:
+def of_floats(
+    entries: Entries, frame: Tensor, reduce: str, exclusive: bool, gaps: bool
+) -> Coincidence:
+    """`gaps` says whether any row has no cells. Such a row gets 0 whatever it holds, even NaN."""
     if reduce == "amax":
         mp2, factor = _extremes(entries, frame)
+    elif reduce == "mean":
+        mp2 = factor = linear.pair(entries, frame) / operators.counts(entries).clamp_min(1)
     else:
-        mp2 = linear.pair(entries, frame)
-    counts = operators.counts(entries)
-    if reduce != "amax":
-        mp2 = factor = mp2 / counts.clamp_min(1) if reduce == "mean" else mp2
-    # A row with no cells gets 0 whatever it holds, even NaN.
-    own = frame.masked_fill(counts == 0, 0)
+        mp2 = factor = linear.pair(entries, frame)
+    own = frame.masked_fill(operators.counts(entries) == 0, 0) if gaps else frame
     return Coincidence(mp2 * (1 - own) if exclusive else mp2, own * factor)
 
 

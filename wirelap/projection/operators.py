@@ -160,13 +160,8 @@ route: Callable[..., Tensor] = _register(
 )
 
 
-def _count(index: Tensor, size: int) -> Tensor:
-    rows = index.flatten().long()
-    return rows.new_zeros(size).index_add(0, rows, torch.ones_like(rows))[None, :, None]
-
-
 def _count_plan(plan: Plan) -> Tensor:
-    return _count(plan.index, plan.size)
+    return plan.index.flatten().int().bincount(minlength=plan.size)[None, :, None]
 
 
 _counts = _register(
@@ -180,6 +175,8 @@ _counts = _register(
 def counts(entries: Entries) -> Tensor:
     """The number of entries in each row: int64, (1, size, 1)."""
     if entries.portable:
-        return _count(cut(entries.rows, entries.span), entries.size)
+        # bincount's length would depend on the data.
+        rows = cut(entries.rows, entries.span).flatten().long()
+        return rows.new_zeros(entries.size).index_add(0, rows, torch.ones_like(rows))[None, :, None]
     result: Tensor = _counts(entries.rows, entries.span)
     return result

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, coincidence, softmax
+from wirelap.projection import arguments, coincidence, operators, softmax
 from wirelap.projection.active import ActiveCells, Positions
 from wirelap.projection.arguments import Values, cast, check_choice, result_type
 from wirelap.projection.cells_chans import read_cells_chans
@@ -46,8 +46,12 @@ class Projector(PersistentIndex):
                 f"cells must be a CellMap, from wirelap.build or wirelap.load, not "
                 f"{type(cells).__name__}; for a tensor or a .pt file use Projector.from_cells_chans"
             )
-        super().__init__(cells.cells_chans, len(cells.channel_ids), dim)
+        self._set_up(cells.cells_chans, len(cells.channel_ids), dim)
         self._positions = Positions(cells.centers, cells.face, cells.drift)
+
+    def _set_up(self, indices: Tensor | ArrayLike, channels: int, dim: int) -> None:
+        super().__init__(indices, channels, dim)
+        self._gaps = not operators.counts(self._entries()).all()
 
     @classmethod
     def from_cells_chans(
@@ -67,7 +71,7 @@ class Projector(PersistentIndex):
         if indices.ndim != 2 or len(indices) != 3:
             raise InputError(f"cells_chans must have shape (3, N), not {tuple(indices.shape)}")
         projector = cls.__new__(cls)
-        PersistentIndex.__init__(projector, indices, channels, dim)
+        projector._set_up(indices, channels, dim)
         return projector
 
     def coincidence(
@@ -88,7 +92,7 @@ class Projector(PersistentIndex):
         else:
             check_choice("reduce", reduce, ("amax", "sum", "mean"))
             folded = arguments.widened(layout.fold(frame))
-            mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive)
+            mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive, self._gaps)
         dtype = result_type(frame, reduce)
         return Coincidence(layout.unfold(cast(mp2, dtype)), layout.unfold(cast(mp3, dtype)))
 

@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from wirelap.projection.backends import reference
+from wirelap.projection.backends.cpu.extremes import pair_extremes
 from wirelap.projection.backends.cpu.finding import active
 from wirelap.projection.backends.cpu.gathering import dot, gather
 from wirelap.projection.backends.cpu.memory import zeros
-from wirelap.projection.backends.cpu.pairing import pair, pair_extremes
+from wirelap.projection.backends.cpu.pairing import pair
 from wirelap.projection.backends.cpu.scattering import scatter
 from wirelap.projection.backends.cpu.softmax import exponentials, moments
 

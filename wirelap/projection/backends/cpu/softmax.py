@@ -31,13 +31,14 @@ from wirelap.projection.backends.cpu.tiles import (
     locate,
     repack,
     shared_out,
+    spaced,
     upcoming,
 )
 from wirelap.projection.plan import Plan
 
 
 @cache
-def _exponentiator(lanes: int, sums: bool, masked: bool, real: Any, *arrays: Any) -> Any:
+def _exponentiator(lanes: int, sums: int, masked: bool, real: Any, *arrays: Any) -> Any:
     def exponentiate(
         task: Task,
         packed: Array,
@@ -53,7 +54,7 @@ def _exponentiator(lanes: int, sums: bool, masked: bool, real: Any, *arrays: Any
         out_shape: Shape,
         weighted: Array,
     ) -> None:
-        """With `sums`, `out` and `weighted` are totals as in a scatter, and start at zero."""
+        """`sums` counts the moments wanted; their totals, as in a scatter, start at zero."""
         size, (part, first_cell, last_cell, first_tile, last_tile, band) = sizes[2], task
         height = size if sums else 2 * size
         staged, keep = on_stack(real, BUFFER), on_stack(np.float32, BUFFER)
@@ -71,13 +72,20 @@ def _exponentiator(lanes: int, sums: bool, masked: bool, real: Any, *arrays: Any
                     origin, at = base + tile * height * lanes, tile * lanes
                     totals = (part * -(-shape[4] // lanes) + first + tile) * size * lanes
                     later = upcoming(offsets, tile, tiles, lanes, start, shape[1])
-                    copy_in(staged, 0, lanes, logits, shape[1], offsets, at, start, count)
+                    reads = spaced(offsets, at, lanes, 1)
+                    writes = spaced(out_offsets, at, lanes, 1)
+                    if not reads:
+                        copy_in(staged, 0, lanes, logits, shape[1], offsets, at, start, count)
                     if masked:
                         copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
                     for i in range(count):
                         fetch_ahead(logits, later, i, lanes)
                         row = item(index, start + i)
-                        z = load(staged, i * lanes, lanes) - load(rows, origin + row * step, lanes)
+                        if reads:
+                            z = load(logits, item(offsets, at) + (start + i) * shape[1], lanes)
+                        else:
+                            z = load(staged, i * lanes, lanes)
+                        z = z - load(rows, origin + row * step, lanes)
                         e = exp(z)
                         if masked:
                             kept = load(keep, i * lanes, lanes)
@@ -92,15 +100,19 @@ def _exponentiator(lanes: int, sums: bool, masked: bool, real: Any, *arrays: Any
                             )
                         else:
                             scale = load(rows, origin + (size + row) * step, lanes)
-                            store(staged, i * lanes, where(e == zero, zero, e * scale))
-                    if not sums:
+                            e = where(e == zero, zero, e * scale)
+                            if writes:
+                                store(out, item(out_offsets, at) + (start + i) * out_shape[1], e)
+                            else:
+                                store(staged, i * lanes, e)
+                    if not sums and not writes:
                         copy_out(staged, 0, lanes, out, out_shape[1], out_offsets, at, start, count)
 
     return kernel(exponentiate, lanes, sums, masked, real, *arrays)
 
 
 def _run(
-    plan: Plan, logits: Tensor, frame: Tensor, mask: Tensor | None, sums: bool, *outputs: Any
+    plan: Plan, logits: Tensor, frame: Tensor, mask: Tensor | None, sums: int, *outputs: Any
 ) -> None:
     lanes, tasks = shared_out(plan, flat(logits)[1])
     options = lanes, sums, mask is not None, NUMPY[frame.dtype], logits.dtype, plan.index.dtype
@@ -114,14 +126,14 @@ def moments(
 ) -> list[Tensor]:
     shape = flat(logits)[1]
     lanes, tasks = shared_out(plan, shape)
-    totals = [aligned(room_for(plan, tasks, lanes), NUMPY[peak.dtype]) for _ in range(2)]
+    totals = [aligned(room_for(plan, tasks, lanes), NUMPY[peak.dtype]) for _ in range(1 + both)]
     for total in totals:
         total.fill(0)
-    _run(plan, logits, peak, mask, True, totals[0], shape, totals[1])
-    return [merged(logits, plan.size, lanes, total)[0] for total in totals[: 1 + both]]
+    _run(plan, logits, peak, mask, len(totals), totals[0], shape, totals[-1])
+    return [merged(logits, plan.size, lanes, total)[0] for total in totals]
 
 
 def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
     out, array, shape = fresh((logits.shape[0], plan.cells, logits.shape[2]), frames.dtype)
-    _run(plan, logits, frames, mask, False, array, shape, array)
+    _run(plan, logits, frames, mask, 0, array, shape, array)
     return out

@@ -15,7 +15,7 @@ from wirelap.projection.backends.runs import runs_of
 from wirelap.projection.plan import Plan
 
 RUNS = 32  # in a visit
-ROWS = 16  # that take turns
+ROWS = 64  # that take turns
 
 
 class Visits(NamedTuple):

@@ -1,7 +1,15 @@
 """Bool frames with 32 columns to a word."""
 
 import torch
+import triton
 from torch import Tensor
+
+from wirelap.projection.backends.cuda.tiles import Block
+
+
+@triton.jit
+def either(a: Block, b: Block) -> Block:
+    return a | b
 
 
 def _shifts(like: Tensor) -> Tensor:

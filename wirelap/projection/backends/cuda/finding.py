@@ -7,16 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wirelap.projection.backends.cuda.bits import packed
+from wirelap.projection.backends.cuda.bits import either, packed
 from wirelap.projection.backends.cuda.tiles import Pointer, Scalar, blocks, launch
 from wirelap.projection.plan import Plan
 
 BLOCK = 2048
-
-
-@triton.jit
-def _either(a: Scalar, b: Scalar) -> Scalar:
-    return a | b
 
 
 @triton.jit
@@ -38,7 +33,7 @@ def active_kernel(
     for k in tl.static_range(3):
         rows = tl.load(index + k * count + cells, cells < count, other=0)
         lit &= tl.load(words + word * size + rows.to(tl.int64))
-    anywhere = tl.reduce(lit, 0, _either)
+    anywhere = tl.reduce(lit, 0, either)
     for bit in range(32):
         if (anywhere >> bit) & 1:
             on = (lit >> bit) & 1

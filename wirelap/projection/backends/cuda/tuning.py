@@ -1,4 +1,4 @@
-"""Launch parameters, chosen on an H100 by the sweep in `benchmarks/gpu.py`.
+"""Launch parameters. `benchmarks/tune.py` times the alternatives.
 
 "Wide" is for tensors whose ticks lie side by side in memory, and "narrow" for those whose cells do.
 """
@@ -35,7 +35,7 @@ class Walk(NamedTuple):
     warps: int
 
 
-GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(256, 8, 4)}
+GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(128, 8, 4)}
 
 # By layout, and by whether the values go to one plane or to several.
 SCATTER = {

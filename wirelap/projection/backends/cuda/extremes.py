@@ -1,0 +1,173 @@
+"""Extremes of pairs, from tables of each run's greatest and least row; and their winners."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from wirelap.projection.backends.cuda import tuning
+from wirelap.projection.backends.cuda.tables import (
+    LONGEST,
+    NONFINITE,
+    NONNEGATIVE,
+    SIGNED,
+    flat_offsets,
+)
+from wirelap.projection.backends.cuda.tiles import (
+    Block,
+    Pointer,
+    Scalar,
+    Strides,
+)
+from wirelap.projection.backends.cuda.walking import begin, launch_walk, read, run_rows
+from wirelap.projection.plan import Plan
+
+NO_RUN = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _keep(best: Block, won: Block, new: Block, run: Block, KIND: tl.constexpr) -> Any:
+    better = new > best
+    if KIND == NONFINITE:
+        better |= (new != new) & (best == best)
+        best = tl.where(better, new, best)
+    else:
+        best = tl.maximum(best, new)
+    return best, tl.where(better, run[:, :, None], won)
+
+
+@triton.jit
+def _settle(best: Block, won: Block) -> Any:
+    """Reduce over the runs taken at once: NaN wins, and a tie goes to the earliest run."""
+    if best.shape[1] == 1:
+        return tl.sum(best, 1), tl.sum(won, 1)
+    else:
+        nan = tl.max((best != best).to(tl.int32), 1) > 0
+        top = tl.where(nan, float("nan"), tl.max(tl.where(best != best, 0.0, best), 1))
+        return top, tl.min(tl.where((best == top[:, None, :]) | (best != best), won, NO_RUN), 1)
+
+
+@triton.jit
+def _walk(
+    highs: Pointer,
+    lows: Pointer,
+    pairs: Pointer,
+    start: Block,
+    stop: Block,
+    size: Scalar,
+    KIND: tl.constexpr,
+    STEPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> Any:
+    """The greatest product and its run, then the greatest negated product and its run."""
+    # Past its end a row repeats its last run, which changes no extreme.
+    last = tl.maximum(stop - 1, 0)[:, None]
+    first = tl.minimum(start[:, None] + tl.arange(0, STEPS)[None, :], last)
+    high = tl.full((start.shape[0], STEPS, COLUMNS), float("-inf"), highs.dtype.element_ty)
+    high_run = tl.broadcast_to(first[:, :, None], high.shape)
+    low, low_run = high, high_run
+    done, longest = 0, tl.max(stop - start)
+    while done < longest:
+        for ahead in tl.static_range(UNROLL):
+            run = tl.minimum(first + done + ahead * STEPS, last)
+            a, b = run_rows(pairs, run)
+            kept = read(highs, a, COLUMNS)
+            if KIND == NONNEGATIVE:
+                high, high_run = _keep(high, high_run, kept * read(highs, b, COLUMNS), run, KIND)
+            elif KIND == SIGNED:
+                p, q = kept * read(highs, b, COLUMNS), kept * read(lows, b, COLUMNS)
+                high, high_run = _keep(high, high_run, tl.maximum(p, q), run, KIND)
+                low, low_run = _keep(low, low_run, -tl.minimum(p, q), run, KIND)
+            else:
+                for cell in range(LONGEST):
+                    p = kept * read(highs, b % size + tl.minimum(cell, b // size), COLUMNS)
+                    high, high_run = _keep(high, high_run, p, run, KIND)
+                    low, low_run = _keep(low, low_run, -p, run, KIND)
+        done += UNROLL * STEPS
+    top, top_run = _settle(high, high_run)
+    bottom, bottom_run = _settle(low, low_run)
+    return top, top_run, bottom, bottom_run
+
+
+@triton.jit
+def _winner(
+    table: Pointer, pairs: Pointer, descending: Pointer, size: Scalar, best: Block, run: Block
+) -> Any:
+    """The two rows of the first cell of a run whose product is `best`."""
+    a, b = run_rows(pairs, run)
+    COLUMNS: tl.constexpr = best.shape[1]
+    column = table + tl.arange(0, COLUMNS)[None, :]
+    kept, backwards = tl.load(column + a.to(tl.int64) * COLUMNS), tl.load(descending + run) != 0
+    lowest, extra = b % size, b // size
+    found = lowest
+    for later in tl.static_range(LONGEST):
+        cell = tl.maximum(extra - later, 0)
+        row = lowest + tl.where(backwards, extra - cell, cell)
+        p = kept * tl.load(column + row.to(tl.int64) * COLUMNS)
+        found = tl.where((p == best) | (p != p), row, found)
+    return a, found
+
+
+@triton.jit
+def extremes_kernel(
+    out: Pointer,
+    strides: Strides,
+    highs: Pointer,
+    lows: Pointer,
+    kinds: Pointer,
+    starts: Pointer,
+    pairs: Pointer,
+    descending: Pointer,
+    size: Scalar,
+    after: Scalar,
+    count: Scalar,
+    ROWS: tl.constexpr,
+    STEPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    """An integer `out` gets the winners."""
+    tile, rows, start, stop = begin(starts, size, ROWS)
+    highs += tile * LONGEST * size * COLUMNS
+    lows += tile * LONGEST * size * COLUMNS
+    kind = tl.load(kinds + tile)
+    if kind == NONNEGATIVE:
+        high, high_run, low, low_run = _walk(
+            highs, lows, pairs, start, stop, size, NONNEGATIVE, STEPS, COLUMNS, UNROLL
+        )
+    elif kind == SIGNED:
+        high, high_run, low, low_run = _walk(
+            highs, lows, pairs, start, stop, size, SIGNED, STEPS, COLUMNS, UNROLL
+        )
+    else:
+        high, high_run, low, low_run = _walk(
+            highs, lows, pairs, start, stop, size, NONFINITE, STEPS, COLUMNS, 1
+        )
+
+    across = tl.arange(0, COLUMNS)
+    columns = tile * COLUMNS + across
+    writes = (rows < size)[:, None] & (columns < count)[None, :]
+    own = tl.load(highs + rows.to(tl.int64)[:, None] * COLUMNS + across[None, :], writes, other=0)
+    chosen, chosen_run = tl.where(own < 0, -low, high), tl.where(own < 0, low_run, high_run)
+    out += flat_offsets(strides, rows, columns, after)
+    frame, has_cells = tl.cast(size, tl.int64) * strides[1], (stop > start)[:, None]
+    if out.dtype.element_ty.is_floating():
+        tl.store(out, tl.where(has_cells, high, 0.0), writes)
+        tl.store(out + frame, tl.where(has_cells, chosen, 0.0), writes)
+    else:
+        for which in tl.static_range(2):
+            best, run = (chosen, chosen_run) if which else (high, high_run)
+            a, b = _winner(highs, pairs, descending, size, best, run)
+            tl.store(out + 2 * which * frame, tl.where(has_cells, a, -1), writes)
+            tl.store(out + (2 * which + 1) * frame, tl.where(has_cells, b, -1), writes)
+
+
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
+    before, size, after = frame.shape
+    frames, dtype = (4, torch.int32) if winners else (2, frame.dtype)
+    out = frame.new_empty((before, frames * size, after), dtype=dtype)
+    walk = tuning.PAIR["extremes"]
+    return launch_walk(extremes_kernel, walk, plan, out, (frame, "amax"), (frame, "amin"))

@@ -45,7 +45,7 @@ def test_nan_stays_in_its_row(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_small_probabilities_keep_their_precision(device, dtype):
-    logits = torch.linspace(-80, 0, 150, dtype=dtype)[:, None].repeat(1, 19)
+    logits = torch.linspace(-80, 0, 150, dtype=dtype)[:, None].repeat(1, 35)
     proj = wl.Projector.from_cells_chans(INDEX * 0, 23).to(device)
     actual = proj.softmax(logits.to(device), 0).cpu()
     torch.testing.assert_close(actual, logits.softmax(0), rtol=100 * torch.finfo(dtype).eps, atol=0)

@@ -93,11 +93,9 @@ def _exponentiator(lanes: int, sums: int, masked: bool, real: Any, *arrays: Any)
                         if sums:
                             to = totals + row * lanes
                             store(out, to, load(out, to, lanes) + e)
-                            store(
-                                weighted,
-                                to,
-                                load(weighted, to, lanes) + where(e == zero, zero, e * z),
-                            )
+                            if sums == 2:
+                                term = where(e == zero, zero, e * z)
+                                store(weighted, to, load(weighted, to, lanes) + term)
                         else:
                             scale = load(rows, origin + (size + row) * step, lanes)
                             e = where(e == zero, zero, e * scale)

@@ -52,3 +52,9 @@ def test_mistakes_name_the_key(tmp_path, text, message):
     (tmp_path / "t.toml").write_text(text)
     with pytest.raises(wl.InputError, match=f"t.toml: .*{message}"):
         read_training(tmp_path / "t.toml")
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "t.toml").write_text("format_version = 2")
+    with pytest.raises(wl.InputError, match="2 is newer than this wirelap reads"):
+        read_training(tmp_path / "t.toml")

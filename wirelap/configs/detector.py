@@ -2,11 +2,10 @@
 
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import Field, StrictBool, field_validator, model_validator
+from pydantic import Field, StrictBool, model_validator
 
-from wirelap.configs.reading import Settings
+from wirelap.configs.reading import Settings, Versioned
 
-FORMAT_VERSION = 1
 PLANES = ("U", "V", "W")
 
 Units = Literal["mm", "cm", "m"]
@@ -82,10 +81,9 @@ class AnodeConfig(Settings):
     planes: AnodePlanes = Field(default_factory=AnodePlanes)
 
 
-class DetectorConfig(Settings):
+class DetectorConfig(Versioned):
     """A whole detector, or the changes to a preset (`extends`) or to a wires file (`wires`)."""
 
-    format_version: Count = FORMAT_VERSION
     name: str | None = None
     description: str | None = None
     extends: str | None = None
@@ -97,13 +95,6 @@ class DetectorConfig(Settings):
     planes: DetectorPlanes = Field(default_factory=DetectorPlanes)
     anodes: Annotated[tuple[AnodeConfig, ...], Field(min_length=1, max_length=10_000)] | None = None
     dead_channels: tuple[Ident, ...] = ()
-
-    @field_validator("format_version")
-    @classmethod
-    def _known_version(cls, version: int) -> int:
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{version} is newer than this wirelap reads ({FORMAT_VERSION})")
-        return version
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

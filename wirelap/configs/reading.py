@@ -7,10 +7,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from wirelap.errors import InputError
 
+FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 _MAX_PROBLEMS = 5
 
@@ -19,6 +20,19 @@ class Settings(BaseModel):
     """The base of every config: immutable, finite, and with no unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Versioned(Settings):
+    """The top table of a config file."""
+
+    format_version: int = Field(default=FORMAT_VERSION, strict=True, gt=0)
+
+    @field_validator("format_version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{version} is newer than this wirelap reads ({FORMAT_VERSION})")
+        return version
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from wirelap.configs.presets import detector_presets
-from wirelap.configs.reading import Settings, read_config, suggestion
+from wirelap.configs.reading import Settings, Versioned, read_config, suggestion
 from wirelap.configs.training_simulation import Count, Positive, Seed, SimulationConfig
 from wirelap.errors import InputError
 
@@ -74,7 +74,7 @@ class LoopConfig(Settings):
     validation_events: Count = 8  # held-out events scored at each checkpoint
 
 
-class TrainingConfig(Settings):
+class TrainingConfig(Versioned):
     """One TOML file for `simulate`, `train`, `evaluate` and `export`."""
 
     detector: str = "toy"  # a preset, a detector's TOML file, a wires file or a map file

@@ -40,8 +40,7 @@ def main():
         for name, rows in found.items():
             print(name, *rows[0], flush=True)
     if "bench" in args.steps:
-        results = projection.run(device, detector, ticks=ticks)
-        (out / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
+        results = projection.run(device, detector, ticks=ticks, save=out / "gpu.json")
         if args.out:
             (out / "gpu.md").write_text(report.table(results) + "\n")
         else:

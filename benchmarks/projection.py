@@ -67,11 +67,12 @@ def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
     return {"ours": ours, "peers": peers, "dropped": dropped}
 
 
-def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None):
+def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None, save=None):
     """`ticks` overrides every job's own, and leaves out the peers that need compiling."""
     index, size = index_of(detector)
     speed = rates(device, index.shape[1] * (ticks or (600 if device == "cuda" else 64)))
     rows = []
+    results = {"hardware": measure.hardware(device), "detector": detector, **speed, "rows": rows}
     for name, (make, *usual) in JOBS.items():
         for dim in dims if any(word in name for word in only.split(",")) else ():
             torch.manual_seed(0)
@@ -84,7 +85,9 @@ def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None):
             )
             print(report.line(rows[-1]), *rows[-1]["dropped"].items(), flush=True)
             del job
-    return {"hardware": measure.hardware(device), "detector": detector, **speed, "rows": rows}
+            if save:  # after each job, so that a run cut short loses little
+                save.write_text(json.dumps(results, indent=1) + "\n")
+    return results
 
 
 def main():
@@ -98,9 +101,7 @@ def main():
     parser.add_argument("--json", type=Path, help="save the figures here")
     args = parser.parse_args()
     dims = [args.dim] if args.dim else [-2, -1]
-    results = run(args.device, args.detector, args.only, dims, not args.alone, args.ticks)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    run(args.device, args.detector, args.only, dims, not args.alone, args.ticks, args.json)
 
 
 if __name__ == "__main__":

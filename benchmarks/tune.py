@@ -16,62 +16,57 @@ from wirelap.projection.backends.cuda import tuning
 from wirelap.projection.backends.cuda.tuning import Slabs, Sweep, Tile, Walk
 
 
+# Key; chunks; pieces (0: the chunk); (lanes, columns, warps); unrollings.
+SCATTERS = [
+    (("wide", False), [2**17], [0], [(2, 256, 4), (8, 128, 8), (16, 64, 8)], [4, 8]),
+    (
+        ("narrow", False),
+        [2**15, 2**16],
+        [0],
+        [(32, 4, 4), (32, 8, 8), (64, 4, 8), (32, 16, 16)],
+        [8],
+    ),
+    (
+        ("wide", True),
+        [2**14],
+        [128, 256, 512],
+        [
+            (64, 32, 32),
+            (64, 32, 16),
+            (32, 32, 16),
+            (32, 64, 32),
+            (32, 128, 32),
+            (16, 128, 32),
+            (16, 256, 32),
+        ],
+        [2, 4],
+    ),
+    (
+        ("narrow", True),
+        [2**13, 2**14, 2**15],
+        [1024, 2048, 4096],
+        [(128, 4, 4), (128, 4, 8), (128, 8, 16), (256, 4, 16), (64, 4, 4)],
+        [8],
+    ),
+]
+
+
 def candidates():
     """(table, key, value) for each setting to try, the present ones first."""
     for table in ("GATHER", "SCATTER", "PAIR"):
         yield from ((table, *item) for item in getattr(tuning, table).items())
-    for tile in (
-        (8, 128, 4),
-        (32, 128, 8),
-        (32, 64, 4),
-        (4, 256, 4),
-        (16, 256, 8),
-        (4, 1024, 8),
-        (8, 1024, 8),
-    ):
+    for tile in ((8, 128, 4), (32, 64, 4), (4, 256, 4), (16, 256, 8)):
         yield "GATHER", "wide", Tile(*tile)
-    for tile in (
-        (128, 8, 4),
-        (128, 32, 4),
-        (512, 4, 4),
-        (512, 8, 8),
-        (1024, 4, 8),
-        (1024, 2, 4),
-        (256, 16, 8),
-    ):
+    for tile in ((256, 4, 4), (512, 8, 8), (1024, 4, 8), (512, 4, 8), (512, 4, 16), (1024, 4, 4)):
         yield "GATHER", "narrow", Tile(*tile)
-    for depth, (lanes, columns, warps), unroll in product(
-        (128, 512), ((4, 128, 4), (16, 64, 8), (2, 256, 4)), (4, 8)
-    ):
-        yield (
-            "SCATTER",
-            ("wide", False),
-            Sweep(Slabs(2**17, 2**17, lanes, depth), columns, unroll, warps),
-        )
-    for piece, (lanes, columns, warps), unroll in product(
-        (256, 512, 2048),
-        ((16, 32, 4), (64, 32, 16), (32, 64, 16), (16, 128, 16), (8, 128, 8)),
-        (4, 8),
-    ):
-        yield (
-            "SCATTER",
-            ("wide", True),
-            Sweep(Slabs(16384, piece, lanes, 128), columns, unroll, warps),
-        )
-    for (lanes, warps), columns, unroll in product(
-        ((32, 1), (32, 4), (128, 4), (256, 8)), (4, 8, 16), (2, 8)
-    ):
-        yield (
-            "SCATTER",
-            ("narrow", False),
-            Sweep(Slabs(2**16, 2**16, lanes, 128), columns, unroll, warps),
-        )
-    for piece, (lanes, warps), columns in product(
-        (2048, 8192, 32768), ((32, 4), (128, 4), (256, 8)), (2, 4, 8)
-    ):
-        yield "SCATTER", ("narrow", True), Sweep(Slabs(32768, piece, lanes, 64), columns, 8, warps)
+    for key, chunks, pieces, shapes, unrolls in SCATTERS:
+        for chunk, piece, (lanes, columns, warps), unroll in product(
+            chunks, pieces, shapes, unrolls
+        ):
+            slabs = Slabs(chunk, piece or chunk, lanes, 128 if key != ("narrow", True) else 64)
+            yield "SCATTER", key, Sweep(slabs, columns, unroll, warps)
     for key, (rows, columns, warps), unroll in product(
-        tuning.PAIR, ((4, 128, 4), (16, 128, 16), (16, 64, 8), (32, 32, 8), (16, 32, 4)), (2, 8)
+        tuning.PAIR, ((4, 128, 4), (16, 128, 16), (16, 64, 8), (32, 32, 8)), (4, 8)
     ):
         yield "PAIR", key, Walk(rows, columns, unroll, warps)
 

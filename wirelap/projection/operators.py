@@ -91,7 +91,8 @@ def _no_backward(*_: Any) -> None:
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # A first call plans, and keeps memory that the compiler's own CUDA graphs would take for theirs.
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.wirelap, name).default
     torch.library.register_fake(op, fake, lib=_library)

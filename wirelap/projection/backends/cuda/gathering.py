@@ -118,11 +118,13 @@ def dot_kernel(
     tl.store(out + entries, tl.sum(total, 1), real)
 
 
-def tile_for(axes: Axes, dtype: torch.dtype) -> dict[str, int]:
+def tile_for(axes: Axes, dtype: torch.dtype, mask: Tensor | None) -> dict[str, int]:
     rows, columns, warps = tuning.GATHER[axes.layout]
     narrowed = fitted(columns, axes.inner)
     if axes.layout == "wide":
         rows *= columns // narrowed
+    else:  # Few columns leave few programs, and a mask needs registers of its own.
+        rows = max(32 * warps, rows * narrowed // columns // (1 if mask is None else 2))
     return {"ROWS": rows * 4 // dtype.itemsize, "COLUMNS": narrowed, "num_warps": warps}
 
 
@@ -136,7 +138,7 @@ def gather(
 ) -> Tensor:
     out = frame.new_empty((frame.shape[0], plan.cells, frame.shape[2]), dtype=dtype)
     axes, frame = axes_of(out), frame.contiguous()
-    shape = tile_for(axes, frame.dtype)
+    shape = tile_for(axes, frame.dtype, mask)
     launch(
         gather_kernel,
         axes.outer * blocks(plan.cells, shape["ROWS"]) * blocks(axes.inner, shape["COLUMNS"]),
@@ -164,7 +166,7 @@ def gather(
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     out = frame.new_empty(plan.planes, plan.cells)
     axes, frame = axes_of(values), frame.contiguous()
-    shape = tile_for(axes, frame.dtype)
+    shape = tile_for(axes, frame.dtype, mask)
     launch(
         dot_kernel,
         plan.planes * blocks(plan.cells, shape["ROWS"]),

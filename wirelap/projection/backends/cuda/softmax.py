@@ -64,7 +64,7 @@ def exponentials(
 ) -> Tensor:
     out, frames = frames.new_empty(logits.shape), frames.contiguous()
     axes = axes_of(out)
-    shape = tile_for(axes, frames.dtype)
+    shape = tile_for(axes, frames.dtype, mask)
     launch(
         exponential_kernel,
         axes.outer * blocks(plan.cells, shape["ROWS"]) * blocks(axes.inner, shape["COLUMNS"]),

@@ -15,7 +15,6 @@ from benchmarks.projection import index_of
 from wirelap.projection.backends.cuda import tuning
 from wirelap.projection.backends.cuda.tuning import Slabs, Sweep, Tile, Walk
 
-
 # Key; chunks; pieces (0: the chunk); (lanes, columns, warps); unrollings.
 SCATTERS = [
     (("wide", False), [2**17], [0], [(2, 256, 4), (8, 128, 8), (16, 64, 8)], [4, 8]),

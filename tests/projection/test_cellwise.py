@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -86,12 +88,13 @@ def test_backward_keeps_nothing_of_the_cells_size():
     frame = torch.rand(23, 40, requires_grad=True)
 
     def pack(x):
-        saved.append(x.untyped_storage())
+        x = x.detach()
+        saved.append(weakref.ref(x))
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        projector().cellwise(lambda u, v, w: (u * v * w).exp(), frame, "amax", block=16)
-    assert sum(s.nbytes() for s in {s.data_ptr(): s for s in saved}.values()) < 3 * frame.nbytes
+        out = projector().cellwise(lambda u, v, w: (u * v * w).exp(), frame, "amax", block=16)
+    assert 0 < sum(ref().nbytes for ref in saved if ref() is not None) < 3 * out.nbytes
 
 
 def test_batch_norm_in_training_is_refused():
@@ -117,3 +120,39 @@ def test_a_mask_of_ticks_is_not_taken_for_a_block_of_cells():
 def test_block_must_be_a_count(block):
     with pytest.raises(wl.InputError, match="block must be a whole number"):
         projector().cellwise(lambda u, v, w: u, torch.randn(23, 4), block=block)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+@pytest.mark.parametrize("kind", ["leaf", "derived", "hooked"])
+def test_closure_tensors_that_also_feed_the_frame(reduce, kind):
+    def run(cellwise):
+        def call(frame, scale):
+            if kind == "hooked":
+                scale.register_hook(lambda grad: 2 * grad)
+            shift = scale.sin() if kind == "derived" else 1
+            return cellwise(lambda u, v, w: scale * u * v + shift * w, frame * scale)
+
+        return call
+
+    ours = run(lambda fn, x: projector().cellwise(fn, x, reduce, block=32))
+    plain = run(lambda fn, x: oracle.scatter(INDEX, 23, fn(*oracle.gather(INDEX, x)), reduce))
+    inputs = [torch.randn(23, 5, dtype=torch.float64), torch.tensor(0.7, dtype=torch.float64)]
+    gradients = []
+    for function in (ours, plain):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        function(*leaves).square().sum().backward()
+        gradients.append([x.grad for x in leaves])
+    torch.testing.assert_close(*gradients)
+
+
+def test_graph_does_not_grow_with_the_blocks():
+    def nodes(block):
+        frame = torch.rand(23, 4, requires_grad=True)
+        found = [projector().cellwise(lambda u, v, w: u * v * w, frame, block=block).grad_fn]
+        for node in found:
+            found += [
+                earlier for earlier, _ in node.next_functions if earlier and earlier not in found
+            ]
+        return len(found)
+
+    assert nodes(2) == nodes(256)

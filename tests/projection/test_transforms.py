@@ -65,7 +65,11 @@ def with_gradient(function, x):
 
 def test_first_and_second_derivatives(model):
     assert torch.autograd.gradcheck(model, frame(), fast_mode=True)
-    assert torch.autograd.gradgradcheck(model, frame(), fast_mode=True)
+    if model.names == ("cellwise",):
+        with pytest.raises(RuntimeError, match="second derivatives of cellwise"):
+            torch.autograd.gradgradcheck(model, frame(), fast_mode=True)
+    else:
+        assert torch.autograd.gradgradcheck(model, frame(), fast_mode=True)
 
 
 def test_vmap_and_per_sample_gradients(model):

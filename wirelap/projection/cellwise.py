@@ -12,17 +12,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, linear, modes
+from wirelap.projection import arguments, heap, linear, modes
 from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.backends import reference
 from wirelap.projection.plan import Entries, Plan, plan_of, planned
 from wirelap.projection.reducing import Partial, finished, merged, partial
+from wirelap.projection.replay import Replay
 from wirelap.projection.rowwise import Collector, borrow
 
 # Elements in each argument of `fn`: on a CPU, what lets a small network stay in the cache.
 CPU_BLOCK = 2**17
 # A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
 LARGE_BLOCK = 2**24
+
+# Elements, counted alike, after which the heap's holes are given back.
+RELEASE = 2**22
 
 _BATCH_NORM = (
     "cellwise refuses a batch norm that uses the batch's statistics, since they would depend on "
@@ -91,11 +95,13 @@ def _compact_blocks(plan: Plan, length: int) -> list[tuple[Tensor, Plan]]:
     return [(rows.long(), planned(local, len(rows))) for rows, local in pieces]
 
 
-def _pieces(tensor: Tensor | None, length: int, dim: int) -> Iterator[Tensor | None]:
+def _pieces(features: Tensor | None, weights: Tensor | None, length: int) -> Iterator[list[Any]]:
     # One split, because the backward of each separate slice would fill a whole tensor.
-    yield from () if tensor is None else tensor.split(length, dim)
+    split = [None if x is None else x.split(length, d) for d, x in enumerate((features, weights))]
+    number = 0
     while True:
-        yield None
+        yield [None if pieces is None else pieces[number] for pieces in split]
+        number += 1
 
 
 def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
@@ -106,18 +112,27 @@ def _run_compact(
     job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
 ) -> tuple[Partial, Tensor]:
     """Let each block touch its own rows only, so that small blocks cost no more than large."""
-
-    def run(rows: Tensor, plan: Plan, start: int, frame: Tensor, *rest: Any) -> tuple[Any, ...]:
-        frame, local = borrow(frame, rows)
-        with _NoBatchNorm() if start == 0 else nullcontext():
-            return frame, *job.run(plan.entries, start, local, *rest)
-
-    collector = Collector(entries.size, job.reduce)
     blocks = plan_of(entries.rows, entries.span).derived(_compact_blocks, length)
-    for number, (rows, plan) in enumerate(blocks):
-        frame, value, tally, example = _recomputed(
-            run, rows, plan, number * length, frame, next(features), next(weights)
-        )
+    period = max(1, RELEASE // max(1, length * frame.shape[0] * frame.shape[2]))
+
+    def run(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+        if local.is_cpu and number % period == period - 1:
+            heap.release()
+        with _NoBatchNorm() if number == 0 else nullcontext():
+            return job.run(blocks[number][1].entries, number * length, local, *rest)
+
+    replay = Replay(run, [rows for rows, _ in blocks], length, (frame, features, weights))
+    if result := replay.forward(Collector(entries.size, job.reduce)):
+        return result
+
+    # `fn` uses a tensor from a larger graph, which only a graph for each block can reach.
+    def borrowing(number: int, frame: Tensor, *rest: Any) -> tuple[Any, ...]:
+        frame, local = borrow(frame, blocks[number][0])
+        return frame, *run(number, local, *rest)
+
+    collector, pieces = Collector(entries.size, job.reduce), _pieces(features, weights, length)
+    for number, (rows, _) in enumerate(blocks):
+        frame, value, tally, example = _recomputed(borrowing, number, frame, *next(pieces))
         collector.add(rows, Partial(value, tally))
     return collector.total, example
 
@@ -126,10 +141,10 @@ def _run_whole(
     job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
 ) -> tuple[Partial, Tensor]:
     """Give each block the whole frame and mutate nothing, as tracers and transforms need."""
-    total = None
+    total, pieces = None, _pieces(features, weights, length)
     for start in range(0, max(entries.cells, 1), length):
         block = entries.of_cells(start, min(start + length, entries.cells))
-        args = (block, start, frame, next(features), next(weights))
+        args: tuple[Any, ...] = (block, start, frame, *next(pieces))
         direct = entries.portable or modes.transformed()
         value, tally, example = job.run(*args) if direct else _recomputed(job.run, *args)
         part = Partial(value, tally)
@@ -143,11 +158,11 @@ def _block_length(entries: Entries, layout: Layout, frame: Tensor, compact: bool
         return reference.BLOCK
     elements = CPU_BLOCK if compact and frame.device.type == "cpu" else LARGE_BLOCK
     columns = max(1, prod(layout.before) * prod(layout.after))
-    # A power of two, so that few sets of blocks are ever planned. Each block costs a few kB
-    # until backward, so there are never more than 8192.
+    # A power of two, so that few sets of blocks are ever planned. Each block's plan takes
+    # a few kB, so there are never more than 16384.
     length = 1
     while length < entries.cells and (
-        2 * length * columns <= elements or length * 8192 < entries.cells
+        2 * length * columns <= elements or length * 16384 < entries.cells
     ):
         length *= 2
     return length
@@ -192,12 +207,7 @@ def cellwise(
     length = block or _block_length(entries, layout, frame, compact)
     job = _Job(fn, dim, layout, frame.dtype, reduce, mask)
     total, example = (_run_compact if compact else _run_whole)(
-        job,
-        entries,
-        arguments.widened(layout.fold(frame)),
-        length,
-        _pieces(features, length, 0),
-        _pieces(weights, length, 1),
+        job, entries, arguments.widened(layout.fold(frame)), length, features, weights
     )
     out = arguments.cast(finished(total, reduce), arguments.result_type(example, reduce))
     return arguments.layout_of("result", example, dim, 0, "cells").unfold(out)

@@ -42,3 +42,8 @@ def plain(arguments: Iterable[object]) -> bool:
         ):
             return False
     return True
+
+
+def nodes_made() -> int:
+    """The sequence number that this thread's next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())

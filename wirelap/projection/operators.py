@@ -91,7 +91,7 @@ def _no_backward(*_: Any) -> None:
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    # A first call plans, and keeps memory that the compiler's own CUDA graphs would take for theirs.
+    # A first call plans, and keeps memory that the compiler's CUDA graphs would take for theirs.
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.wirelap, name).default

@@ -8,9 +8,15 @@ from torch import Tensor
 from wirelap.projection.reducing import NEUTRAL, Partial, beats
 
 
-def _add_rows(frame: Tensor, rows: Tensor, part: Tensor) -> Tensor:
+def add_rows(frame: Tensor, rows: Tensor, part: Tensor) -> Tensor:
     # The rows are distinct, so no atomic addition is needed.
     return frame.index_copy_(1, rows, frame.index_select(1, rows) + part)
+
+
+def share_of(grad: Tensor, rows: Tensor, owners: Tensor | None, number: int) -> Tensor:
+    """What one block gets of the result's gradient: its rows, where it won."""
+    share = grad.index_select(1, rows)
+    return share if owners is None else share.masked_fill(owners.index_select(1, rows) != number, 0)
 
 
 class _Borrow(torch.autograd.Function):
@@ -24,9 +30,7 @@ class _Borrow(torch.autograd.Function):
     def backward(ctx: Any, total: Tensor | None, part: Tensor | None) -> tuple[Tensor | None, None]:
         if part is None:
             return total, None
-        return _add_rows(
-            part.new_zeros(ctx.shape) if total is None else total, ctx.rows, part
-        ), None
+        return add_rows(part.new_zeros(ctx.shape) if total is None else total, ctx.rows, part), None
 
 
 def borrow(frame: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,10 +54,7 @@ class _Deposit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        share = grad.index_select(1, ctx.rows)
-        if ctx.owners is not None:
-            share = share.masked_fill(ctx.owners.index_select(1, ctx.rows) != ctx.number, 0)
-        return grad, share, None, None, None
+        return grad, share_of(grad, ctx.rows, ctx.owners, ctx.number), None, None, None
 
 
 class Collector:
@@ -68,6 +69,10 @@ class Collector:
         self._size, self._reduce, self._blocks = size, reduce, 0
         self._extreme = reduce in ("amax", "amin")
 
+    @property
+    def owners(self) -> Tensor | None:
+        return self.total.tally if self._extreme else None
+
     def _blank(self, like: Tensor, value: float) -> Tensor:
         return like.new_full((like.shape[0], self._size, like.shape[2]), value)
 
@@ -79,15 +84,16 @@ class Collector:
         value, tally = self.total
         with torch.no_grad():
             if tally is None or part.tally is None:
-                _add_rows(value, rows, part.value)
+                add_rows(value, rows, part.value)
             elif not self._extreme:
-                _add_rows(value, rows, part.value)
-                _add_rows(tally, rows, part.tally)
+                add_rows(value, rows, part.value)
+                add_rows(tally, rows, part.tally)
             else:
                 old, owner = value.index_select(1, rows), tally.index_select(1, rows)
                 wins = beats(part.value, old, self._reduce) | ((owner < 0) & (part.tally >= 0))
                 value.index_copy_(1, rows, torch.where(wins, part.value, old))
                 tally.index_copy_(1, rows, owner.masked_fill(wins, self._blocks))
-        owners = tally if self._extreme else None
-        self.total = Partial(_Deposit.apply(value, part.value, rows, owners, self._blocks), tally)
+        if value.requires_grad or part.value.requires_grad:
+            value = _Deposit.apply(value, part.value, rows, self.owners, self._blocks)
+            self.total = Partial(value, tally)
         self._blocks += 1

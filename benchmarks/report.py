@@ -71,7 +71,7 @@ def publish():
     found = {name: RESULTS / f"{name}.json" for name in ("cpu", "gpu")}
     saved = {name: json.loads(path.read_text()) for name, path in found.items() if path.exists()}
     for name, results in saved.items():
-        fill(DOCS / "speed.md", name, table(results))
+        fill(DOCS / ("speed.md" if name == "cpu" else "gpu.md"), name, table(results))
     chart(list(saved.values()), DOCS / "img" / "speed.png")
 
 

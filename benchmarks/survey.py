@@ -46,7 +46,7 @@ def draw(rng, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=45)
+    parser.add_argument("--cases", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng, every = random.Random(args.seed), torch.get_num_threads()

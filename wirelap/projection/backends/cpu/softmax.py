@@ -110,9 +110,15 @@ def _exponentiator(lanes: int, sums: int, masked: bool, real: Any, *arrays: Any)
 
 
 def _run(
-    plan: Plan, logits: Tensor, frame: Tensor, mask: Tensor | None, sums: int, *outputs: Any
+    plan: Plan,
+    lanes: int,
+    tasks: list[Task],
+    logits: Tensor,
+    frame: Tensor,
+    mask: Tensor | None,
+    sums: int,
+    *outputs: Any,
 ) -> None:
-    lanes, tasks = shared_out(plan, flat(logits)[1])
     options = lanes, sums, mask is not None, NUMPY[frame.dtype], logits.dtype, plan.index.dtype
     function = _exponentiator(*options)
     arguments = *plan.derived(flat_index), *flat(frame), *flat(logits), *flat(mask), *outputs
@@ -127,11 +133,12 @@ def moments(
     totals = [aligned(room_for(plan, tasks, lanes), NUMPY[peak.dtype]) for _ in range(1 + both)]
     for total in totals:
         total.fill(0)
-    _run(plan, logits, peak, mask, len(totals), totals[0], shape, totals[-1])
+    _run(plan, lanes, tasks, logits, peak, mask, len(totals), totals[0], shape, totals[-1])
     return [merged(logits, plan.size, lanes, total)[0] for total in totals]
 
 
 def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
     out, array, shape = fresh((logits.shape[0], plan.cells, logits.shape[2]), frames.dtype)
-    _run(plan, logits, frames, mask, 0, array, shape, array)
+    lanes, tasks = shared_out(plan, flat(logits)[1])
+    _run(plan, lanes, tasks, logits, frames, mask, 0, array, shape, array)
     return out

@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from wirelap import InputError
+from wirelap import DetectorConfig, InputError
 from wirelap.configs import detector_presets, read_detector
 
 # A config of format 1, as the manual gives it. Every later release must read it.
@@ -57,9 +58,13 @@ def test_presets_are_named_and_described(name):
         ('extends = "d.toml"', "circle"),
         ('extends = "absent.toml"', "no file"),
         ('extends = "toy"\nwires = "w.json"', "not both"),
+        ('extends = "w.json.bz2"', "a wires file goes in `wires`"),
+        ('extends = "toy"\ndead_channels = 17', "dead_channels: .*a list, not 17"),
+        ('extends = "toy"\ndead_channels = [true]', "dead_channels.*integer"),
+        ('extends = "toy"\n[planes.W]\ndead_channels = [1]', "belongs at the top of the file"),
         ("#" * 5_000_000, "limit"),
     ],
-    ids=range(18),
+    ids=range(22),
 )
 def test_errors_name_the_file_key_and_cause(read, text, message):
     with pytest.raises(InputError, match=f"d.toml: .*{message}"):
@@ -80,3 +85,18 @@ def test_files_extend_files_beside_them(read):
     resized = read('extends = "sub/base.toml"\nwidth = 2299.2\nplanes.W.count = 7')
     assert resized.dead_channels == () and resized.planes.W.count == 7
     assert resized.planes.U.width == pytest.approx(2 * 1151.39)
+
+
+def test_a_name_may_start_in_the_home_folder(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "w.json").touch()
+    read('wires = "~/w.json"', "base.toml")
+    assert read('extends = "~/base.toml"', "sub/d.toml").wires == str(tmp_path / "w.json")
+
+
+def test_numpy_numbers_are_numbers():
+    plane = {"count": np.int32(9), "pitch": np.float32(3)}
+    config = DetectorConfig(extends="toy", dead_channels=np.arange(2), planes={"W": plane})
+    plane = {"count": 9, "pitch": 3.0}
+    plain = DetectorConfig(extends="toy", dead_channels=[0, 1], planes={"W": plane})
+    assert config.model_dump_json() == plain.model_dump_json()

@@ -45,6 +45,8 @@ def test_a_list_of_one_needs_no_brackets(tmp_path):
         ("data.ticks = [9, 3]", r"data: ticks must be \[first, end\]"),
         ("data.truth_files = ['t.h5']", "data: truth_files has 1 entries, and files 0"),
         ("data.inputs = ['raw', 'deposplat']", "the truth, 'deposplat', is among the inputs"),
+        ("simulation.charge = 1e40", "simulation.charge: .*less than"),
+        ("extends = 'toy'", "a detector, not a training config.*--map"),
         ("simulation.tick = 500", "simulation.tick: .*less than or equal to 5"),
     ],
 )
@@ -58,3 +60,8 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "t.toml").write_text("format_version = 2")
     with pytest.raises(wl.InputError, match="2 is newer than this wirelap reads"):
         read_training(tmp_path / "t.toml")
+
+
+def test_a_detector_preset_is_told_from_a_training_preset():
+    with pytest.raises(wl.InputError, match=r"iceberg: .*a detector.*--map"):
+        read_training("iceberg")

@@ -127,3 +127,24 @@ def test_count_ambiguous():
     tall = variant(height=2000.0)
     _, counts = np.unique(triples(tall), return_counts=True)
     assert tall.count_ambiguous() == counts[counts > 1].sum() > 0
+
+
+@pytest.mark.parametrize(
+    "method",
+    [TOY.polygons, lambda f: TOY.wire_rows(f, 2), lambda f: TOY.rows_at(f, TOY.centers[:9])],
+)
+def test_a_face_is_an_index_into_faces(method):
+    np.testing.assert_array_equal(method(-1), method(np.int64(1)))
+    for face in (2, -3, TOY.faces[1]):
+        with pytest.raises(wl.InputError, match="face must be an index from 0 to 1"):
+            method(face)
+
+
+def test_ascending_undoes_any_order():
+    again = TOY.with_rows(TOY.channel_ids[::-1]).with_rows("ascending")
+    np.testing.assert_array_equal(again.cells_chans, TOY.cells_chans)
+
+
+def test_what_is_no_detector_is_refused():
+    with pytest.raises(wl.InputError, match="or a DetectorConfig, not .*extends"):
+        wl.build({"extends": "toy"})

@@ -5,14 +5,14 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 from pydantic import Field, StrictBool, model_validator
 
 from wirelap.configs.reading import Settings, Versioned
+from wirelap.configs.values import Count, Positive, Real, Whole
 
 PLANES = ("U", "V", "W")
 
 Units = Literal["mm", "cm", "m"]
-Length = Annotated[float, Field(strict=True, gt=0, le=1e9)]
-Coordinate = Annotated[float, Field(strict=True, ge=-1e9, le=1e9)]
-Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
-Ident = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Length = Annotated[Positive, Field(le=1e9)]
+Coordinate = Annotated[Real, Field(ge=-1e9, le=1e9)]
+Ident = Annotated[Whole, Field(ge=0, lt=2**31)]
 Table = TypeVar("Table")
 
 
@@ -35,7 +35,7 @@ class PlaneConfig(Placement):
     """A set of parallel wires."""
 
     pitch: Length | None = None
-    angle: Annotated[float, Field(strict=True, ge=-90, le=90)] | None = None
+    angle: Annotated[Real, Field(ge=-90, le=90)] | None = None
     height: Length | None = None
     width: Length | None = None
     depth: Coordinate | None = None

@@ -5,18 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from wirelap.configs.detector import PLANES, DetectorConfig
-from wirelap.configs.reading import read_config, suggestion, validate
+from wirelap.configs.reading import read_toml, suggestion, validate
 from wirelap.errors import InputError
 
-_FOLDER = Path(__file__).parent / "detectors"
 _MAX_DEPTH = 16
 _SIZES = ("height", "width")
 Tables = dict[str, Any]
 
 
+def presets_in(folder: str) -> dict[str, Path]:
+    """The name and TOML file of each preset in one of this package's folders."""
+    return {path.stem: path for path in sorted((Path(__file__).parent / folder).glob("*.toml"))}
+
+
 def detector_presets() -> dict[str, Path]:
     """Each preset's name and TOML file."""
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+    return presets_in("detectors")
 
 
 def preset_path(name: str) -> Path:
@@ -29,7 +33,7 @@ def preset_path(name: str) -> Path:
 
 def read_detector(path: str | os.PathLike[str], _depth: int = 0) -> DetectorConfig:
     """Read a detector's TOML file and resolve it."""
-    return resolve(read_config(DetectorConfig, path), Path(path), _depth)
+    return resolve(validate(DetectorConfig, read_toml(path), path), Path(path), _depth)
 
 
 def resolve(config: DetectorConfig, path: Path | None = None, _depth: int = 0) -> DetectorConfig:
@@ -38,26 +42,39 @@ def resolve(config: DetectorConfig, path: Path | None = None, _depth: int = 0) -
     changes = config.model_dump(exclude_unset=True, exclude_none=True, exclude={"extends"})
     if path:
         changes.setdefault("name", path.stem)
-    if config.wires is not None and os.path.isfile(folder / config.wires):  # noqa: PTH113
-        changes["wires"] = str(folder / config.wires)
+    if config.wires is not None and (wires := _beside(folder, config.wires)):
+        changes["wires"] = str(wires)
     if config.extends is None:
         return validate(DetectorConfig, changes, source)
     if _depth > _MAX_DEPTH:
         raise InputError(f"{source}: extends: the files extend each other in a circle")
-    if config.extends.lower().endswith(".toml"):
-        parent = folder / config.extends
-        if not os.path.isfile(parent):  # noqa: PTH113
-            raise InputError(f"{source}: extends: no file {str(parent)!r}")
-    else:
-        try:
-            parent = preset_path(config.extends)
-        except InputError as error:
-            raise InputError(f"{source}: extends: {error}") from None
+    parent = _parent(config.extends, folder, source)
     base = read_detector(parent, _depth + 1).model_dump(exclude_unset=True, exclude={"description"})
     base.setdefault("planes", {})
     _drop_dependents(base, changes)
     _stretch(base, changes)
     return validate(DetectorConfig, _merged(base, changes), source)
+
+
+def _beside(folder: Path, name: str) -> Path | None:
+    """The file that a config in `folder` names, if there is one."""
+    path = folder / os.path.expanduser(name)  # noqa: PTH111
+    return path if os.path.isfile(path) else None  # noqa: PTH113
+
+
+def _parent(name: str, folder: Path, source: object) -> Path:
+    """The TOML file that `extends` names."""
+    presets = detector_presets()
+    if name.lower().endswith(".toml"):
+        if parent := _beside(folder, name):
+            return parent
+        raise InputError(f"{source}: extends: no file {str(folder / name)!r}")
+    if name in presets:
+        return presets[name]
+    raise InputError(
+        f"{source}: extends: no preset named {name!r}: {suggestion(name, presets)} "
+        "(another config's name ends in .toml; a wires file goes in `wires`)"
+    )
 
 
 def _merged(base: Tables, changes: Tables) -> Tables:

@@ -14,6 +14,8 @@ from wirelap.errors import InputError
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 _MAX_PROBLEMS = 5
+# TOML's words for pydantic's.
+_WANTED = {"model_type": "Input should be a table", "tuple_type": "Input should be a list"}
 
 
 class Settings(BaseModel):
@@ -63,11 +65,6 @@ def validate(model: type[Model], tables: Mapping[str, Any], source: object) -> M
         raise InputError(f"{source}: {problems}") from None
 
 
-def read_config(model: type[Model], path: str | os.PathLike[str]) -> Model:
-    """Read a TOML file and check it against `model`."""
-    return validate(model, read_toml(path), path)
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Name the known word nearest to `word`, or list them all."""
     spellings = {name.lower(): name for name in known}
@@ -81,13 +78,19 @@ def _explain(model: type[BaseModel], item: Mapping[str, Any]) -> str:
     path = item["loc"]
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
     if item["type"] == "extra_forbidden":
-        return f"unknown key {place!r}: {suggestion(str(path[-1]), _keys(model, path[:-1]))}"
+        return f"unknown key {place!r}: {_meant(model, path)}"
     if item["type"] == "missing":
         return f"{place} is missing"
     if item["type"] == "value_error":
         return f"{place}: {item['ctx']['error']}" if place else str(item["ctx"]["error"])
-    cause = "Input should be a table" if item["type"] == "model_type" else item["msg"]
-    return f"{place}: {cause}, not {item['input']!r:.60}"
+    return f"{place}: {_WANTED.get(item['type'], item['msg'])}, not {item['input']!r:.60}"
+
+
+def _meant(model: type[BaseModel], path: Sequence[str | int]) -> str:
+    """What an unknown key was meant to be. In TOML, a line after `[table]` is in that table."""
+    if len(path) > 1 and path[-1] in model.model_fields:
+        return "it belongs at the top of the file, before any [table]"
+    return suggestion(str(path[-1]), _keys(model, path[:-1]))
 
 
 def _keys(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:

@@ -6,15 +6,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from wirelap.configs.presets import detector_presets
-from wirelap.configs.reading import Settings, Versioned, read_config, suggestion
-from wirelap.configs.training_simulation import Count, Positive, Seed, SimulationConfig
+from wirelap.configs.detector import DetectorConfig
+from wirelap.configs.presets import detector_presets, presets_in
+from wirelap.configs.reading import Settings, Versioned, read_toml, suggestion, validate
+from wirelap.configs.training_simulation import SimulationConfig
+from wirelap.configs.values import Count, NonNegative, Positive, Seed, Whole
 from wirelap.errors import InputError
 
-_FOLDER = Path(__file__).parent / "training_presets"
+_A_DETECTOR = (
+    "this is a detector, not a training config; name it in a config's `detector`, "
+    "or give it to `wirelap simulate` as --map"
+)
 
 Kind = Literal["unet", "stacked-unet", "cross-plane", "cellwise"]
-Tick = Annotated[int, Field(gt=-(2**31), lt=2**31, strict=True)]
+Tick = Annotated[Whole, Field(gt=-(2**31), lt=2**31)]
 _OneOrMore = BeforeValidator(
     lambda value: [value] if isinstance(value, str | int | Path) else value
 )
@@ -24,7 +29,7 @@ Paths = Annotated[tuple[Path, ...], _OneOrMore]
 class ModelConfig(Settings):
     kind: Kind = "cross-plane"
     width: Count = 16  # features at a U-Net's finest level
-    depth: Annotated[int, Field(ge=0, le=8, strict=True)] = 3  # times that it halves the image
+    depth: Annotated[Whole, Field(ge=0, le=8)] = 3  # times that it halves the image
     features: Annotated[Count, Field(le=64)] = 2  # that each channel gives a cell, in "cellwise"
 
     @model_validator(mode="after")
@@ -42,7 +47,7 @@ class DataConfig(Settings):
     ticks: tuple[Tick, Tick] | None = None  # the first and the end tick to use
     rebin: Annotated[Count, Field(le=1000)] = 4  # ticks averaged into one
     scale: Positive = 4000.0  # the inputs are divided by this
-    threshold: Annotated[float, Field(ge=0, strict=True)] = 100.0  # rebinned truth above is signal
+    threshold: NonNegative = 100.0  # rebinned truth above is signal
     crop: Annotated[Count, Field(le=2**20)] | None = None  # rebinned ticks in a training sample
     held_out: Annotated[Positive, Field(lt=1)] = 0.1  # the share of the files' events
     truth_offset: Tick | None = None  # added to the ticks of the truth
@@ -69,7 +74,7 @@ class LoopConfig(Settings):
     learning_rate: Positive = 2e-3  # Adam's, at its peak
     pos_weight: Positive = 2.0  # the weight of a signal pixel in the loss
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
-    workers: Annotated[int, Field(ge=0, le=1024, strict=True)] | None = None  # to load samples
+    workers: Annotated[Whole, Field(ge=0, le=1024)] | None = None  # to load samples
     checkpoint_every: Count = 100  # steps
     validation_events: Count = 8  # held-out events scored at each checkpoint
 
@@ -90,16 +95,23 @@ class TrainingConfig(Versioned):
 
 def training_presets() -> dict[str, Path]:
     """Each preset's name and TOML file."""
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+    return presets_in("training_presets")
 
 
 def read_training(source: str | os.PathLike[str]) -> TrainingConfig:
     """Read a preset or a TOML file. The files that it names are looked for beside it."""
     presets = training_presets()
     path = presets.get(os.fspath(source), Path(source))
+    if not path.is_file() and str(source) in detector_presets():
+        raise InputError(f"{source}: {_A_DETECTOR}")
     if not path.exists():
         raise InputError(f"{source}: no such file or preset: {suggestion(str(source), presets)}")
-    config = read_config(TrainingConfig, path)
+    tables = read_toml(path)
+    if tables.keys() <= DetectorConfig.model_fields.keys() and (
+        tables.keys() & {"planes", "extends", "wires"}
+    ):
+        raise InputError(f"{source}: {_A_DETECTOR}")
+    config = validate(TrainingConfig, tables, path)
 
     def beside(name: str | Path) -> Path:
         return path.parent.resolve() / os.path.expanduser(name)  # noqa: PTH111

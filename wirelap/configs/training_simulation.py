@@ -6,12 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from wirelap.configs.reading import Settings
+from wirelap.configs.values import Count, NonNegative, Positive, Seed, Whole
 
-Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
-Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
-Positive = Annotated[float, Field(gt=0, strict=True)]
-NonNegative = Annotated[float, Field(ge=0, strict=True)]
-Fraction = Annotated[float, Field(ge=0, le=1, strict=True)]
+Fraction = Annotated[NonNegative, Field(le=1)]
+Electrons = Annotated[NonNegative, Field(le=1e15)]  # so that their sums stay within float32
 
 
 class SimulationConfig(Settings):
@@ -22,10 +20,10 @@ class SimulationConfig(Settings):
     tick: Annotated[Positive, Field(ge=0.05, le=5)] = 0.5  # µs
     held_out: Count = 100  # events
 
-    tracks: Annotated[int, Field(ge=0, le=10_000, strict=True)] = 3  # in each event
+    tracks: Annotated[Whole, Field(ge=0, le=10_000)] = 3  # in each event
     steep_fraction: Fraction = 0.25  # of them; the others are isotropic
     in_time: bool = False  # whether all tracks cross at time 0, or each at its own as cosmics do
-    charge: Positive = 5000.0  # electrons a mm, after recombination
+    charge: Annotated[Electrons, Field(gt=0)] = 5000.0  # a mm, after recombination
     deposits: Path | None = None  # a file to use in place of the tracks
     placement: Literal["file", "random"] = "file"  # of those deposits
 
@@ -36,5 +34,5 @@ class SimulationConfig(Settings):
     lifetime: Positive = 10_000.0  # µs
 
     shaping: Annotated[Positive, Field(ge=0.25, le=5)] = 2.2  # µs to the pulse's peak
-    noise: tuple[NonNegative, NonNegative, NonNegative] = (650.0, 650.0, 550.0)  # ENC of U, V, W
+    noise: tuple[Electrons, Electrons, Electrons] = (650.0, 650.0, 550.0)  # ENC of U, V, W
     dead_fraction: Fraction = 0.02  # of the channels, drawn for each event, beside the map's own

@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -94,7 +95,7 @@ class CellMap:
         return keys
 
     def with_rows(self, channel_ids: ArrayLike | str) -> "CellMap":
-        """The same cells for frames whose rows are `channel_ids`, or the order named "spng"."""
+        """The same cells for frames whose rows are `channel_ids`, or "ascending" or "spng"."""
         if isinstance(channel_ids, str):
             channel_ids = rows.named_order(channel_ids, self.channel_ids, self.planes)
         ids = np.asarray(channel_ids)
@@ -132,7 +133,10 @@ class CellMap:
 
     def wire_rows(self, face: int, plane: int) -> Ints:
         """The row of each wire of `layout[face].planes[plane]`, along the pitch."""
-        return self._wire_rows[face][plane].copy()
+        return self._wire_rows[self._face(face)][_index("plane", plane, 3)].copy()
+
+    def _face(self, face: int) -> int:
+        return _index("face", face, len(self.layout))
 
     @cached_property
     def _wire_rows(self) -> list[list[Ints]]:
@@ -143,7 +147,7 @@ class CellMap:
 
         All three are -1 for a point that no triple of strips covers in the active region.
         """
-        layout, xyz = self.layout[face], np.asarray(points, dtype=np.float64)
+        layout, xyz = self.layout[self._face(face)], np.asarray(points, dtype=np.float64)
         if xyz.ndim != 2 or xyz.shape[1] != 3:
             raise InputError(f"points must have the shape (P, 3), not {xyz.shape}")
         flat = xyz[:, layout.axes]
@@ -153,6 +157,7 @@ class CellMap:
 
     def polygons(self, face: int) -> Floats:
         """(M, K, 2): the outline of each cell of `face`, on its two axes. Vertices may repeat."""
+        face = self._face(face)
         outline = polygons.overlaps if self.definition == "overlap" else polygons.rhombi
         return outline(self.layout[face], self.wires[:, self.face == face])
 
@@ -161,3 +166,10 @@ class CellMap:
         from wirelap.geometry.map_file import save
 
         save(self, path)
+
+
+def _index(name: str, index: object, count: int) -> int:
+    """An index as counted from 0; a negative one counts from the end."""
+    if not isinstance(index, Integral) or not -count <= int(index) < count:
+        raise InputError(f"{name} must be an index from 0 to {count - 1}, not {index!r}")
+    return int(index) % count

@@ -46,8 +46,10 @@ def find_groups(faces: Sequence[Face], channel_ids: Ints) -> list[Ints]:
 
 def named_order(name: str, channel_ids: Ints, planes: Ints) -> Ints:
     """The channel IDs in the row order called `name`."""
+    if name == "ascending":
+        return np.sort(channel_ids)
     if name != "spng":
-        raise InputError(f"no row order named {name!r}; give 'spng' or the channel IDs")
+        raise InputError(f"no row order named {name!r}; give 'ascending', 'spng' or channel IDs")
     rows = channel_ids.argsort()
     if len(rows) % 2560 or (planes[rows].reshape(-1, 2560) != _SPNG_PLANES).any():
         raise InputError("the row order 'spng' is for anodes of 800 U, 800 V and 960 W channels")

@@ -68,6 +68,10 @@ def _locate(source: Source) -> tuple[DetectorConfig | None, Path | None]:
     presets = detector_presets()
     if isinstance(source, DetectorConfig):
         config = resolve(source)
+    elif not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a detector is a preset's name, a file or a DetectorConfig, not {source!r:.60}"
+        )
     elif source in presets:
         config = read_detector(presets[str(source)])
     elif (path := find_file(source)) is None:

@@ -254,6 +254,30 @@ def test_a_tar_cut_between_events_is_refused(tmp_path):
         list(wl.read_frames(path))
 
 
+@pytest.mark.parametrize("suffix", [".tar", ".tar.gz", ".tar.xz", ".zip"])
+def test_a_truncated_archive_names_the_event(suffix, tmp_path):
+    noise = np.random.default_rng(0).random((3, 9000), np.float32)
+    path = save(tmp_path / f"frames{suffix}", event(1) | event(2, frame=noise))
+    path.write_bytes(path.read_bytes()[:-50_000])
+    with pytest.raises(wl.InputError, match=r"event 2\b.*truncated|truncated.*event 2\b"):
+        list(wl.read_frames(path))
+
+
+@pytest.mark.parametrize("suffix", [".zip", ".h5"])
+def test_damage_names_the_event(suffix, tmp_path):
+    noise = np.random.default_rng(0).random((3, 9000), np.float32)
+    path = save(tmp_path / f"frames{suffix}", event(1) | event(2, frame=noise))
+    if suffix == ".h5":
+        with h5py.File(save(path, event(1) | event(2)), "a") as file:
+            del file["2/frame_gauss1"]
+            file.create_dataset("2/frame_gauss1", data=noise, compression="gzip")
+    content = bytearray(path.read_bytes())
+    content[-50_000] ^= 255
+    path.write_bytes(content)
+    with pytest.raises(wl.InputError, match="event 2: it is damaged"):
+        list(wl.read_frames(path))
+
+
 def test_nothing_is_unpickled(tmp_path):
     path = save(tmp_path / "frames.npz", event(frame=VALUES.astype(object)))
     with pytest.raises(wl.InputError, match="holds object"):

@@ -1,4 +1,7 @@
+import bz2
+import gzip
 import io
+import lzma
 import tarfile
 from dataclasses import replace
 
@@ -46,6 +49,18 @@ def test_an_archive_is_as_wire_cell_reads_it(tmp_path):
     assert idents == ["3.npy"] * 7 + ["4.npy"] * 7
 
 
+@pytest.mark.parametrize("codec", [gzip, bz2, lzma])
+def test_an_archive_compressed_in_pieces_is_the_plain_one(codec, tmp_path, monkeypatch):
+    monkeypatch.setattr("wirelap.data.frame_archive_writers._PIECE_BYTES", 1023)
+    frames = [frame(3, ticks=300), frame(4, ticks=300)]
+    path = tmp_path / f"out.tar.{ {gzip: 'gz', bz2: 'bz2', lzma: 'xz'}[codec] }"
+    for name in (path, tmp_path / "out.tar"):
+        write_frames(name, frames)
+    assert codec.decompress(path.read_bytes()) == (tmp_path / "out.tar").read_bytes()
+    read = wl.read_frames(path, TAGS, frames[0].channel_ids)
+    np.testing.assert_equal(list(map(vars, read)), list(map(vars, frames)))
+
+
 def test_hdf5_is_in_wire_cells_layout(tmp_path):
     written = frame(ticks=600)
     written.data[..., 200:550] = 0
@@ -60,6 +75,10 @@ def test_hdf5_is_in_wire_cells_layout(tmp_path):
     ("change", "message"),
     [
         ({"ident": 3}, "same ident"),
+        ({"ident": 4.0}, "ident must be an integer"),
+        ({"ident": "run4"}, "ident must be an integer"),
+        ({"tick": 0}, "tick length above 0"),
+        ({"first_tick": 0.5}, "whole numbers"),
         ({"tags": ("gauss",)}, "for 1 tags"),
         ({"tags": ("a", "a")}, "unique"),
         ({"tags": ("a", "../b")}, "tag '../b'"),

@@ -147,7 +147,7 @@ def test_deposits_read_either_way_round_without_their_ancestors(tmp_path, count,
         ({"depo_data_0": np.ones((5, 6))}, r"depo_data_0 must be numbers of shape"),
         ({"depo_data_0": np.ones((7, 7))}, "orientation"),
         ({"depo_data_0": np.full((2, 7), np.nan)}, "NaN"),
-        ({"depo_data_0": np.array([{}])}, "allow_pickle"),
+        ({"depo_data_0": np.array([{}])}, "holds object"),
         ({"depo_data_0": np.full((2, 7), 1e6)}, "no deposit reaches this anode.*x 1000000"),
     ],
 )
@@ -171,6 +171,27 @@ def test_damaged_deposits_read_or_are_refused(tmp_path):
             assert "d.npz" in str(error)
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("header", [b"(900, 7,, ", b"(9000000000, 7)"])
+def test_a_damaged_header_of_deposits_is_refused(tmp_path, header):
+    path = tmp_path / "d.npz"
+    np.savez(path, depo_data_0=np.ones((900, 7)))
+    path.write_bytes(path.read_bytes().replace(b"(900, 7), }     ", header.ljust(15) + b"}"))
+    with pytest.raises(wl.InputError, match=r"d\.npz: .*(damaged|limit)"):
+        read_deposits(path, 0)
+
+
+def test_tracks_that_would_not_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("wirelap.geometry.limits.available_memory", lambda: 1e8)
+    with pytest.raises(wl.InputError, match="10,000 tracks needs"):
+        Simulator(CELLS, SimulationConfig(tracks=10_000))
+
+
+@pytest.mark.parametrize("ident", [-1, 0.5, "raw"])
+def test_an_ident_counts_from_zero(ident):
+    with pytest.raises(wl.InputError, match="ident must be an integer"):
+        Simulator(CELLS).event(ident)
 
 
 def test_held_out_events_share_no_deposits(tmp_path):

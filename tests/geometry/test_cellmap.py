@@ -146,5 +146,5 @@ def test_ascending_undoes_any_order():
 
 
 def test_what_is_no_detector_is_refused():
-    with pytest.raises(wl.InputError, match="or a DetectorConfig, not .*extends"):
+    with pytest.raises(wl.InputError, match=r"or a DetectorConfig, not .*extends"):
         wl.build({"extends": "toy"})

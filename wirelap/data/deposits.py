@@ -2,21 +2,20 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from wirelap.data.frame_events import MAX_ARRAY_BYTES
+from wirelap.data.frame_events import reading
+from wirelap.data.npy import read_npy
 from wirelap.errors import InputError
 
 Floats = NDArray[np.float64]
-_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, MemoryError, RuntimeError)
+_NAME = re.compile(r"depo_data_(0|[1-9][0-9]{0,17})\.npy")
 
 
 class Deposits(NamedTuple):
@@ -33,26 +32,31 @@ class Deposits(NamedTuple):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["NpzFile[np.generic]"]:
-    with path.open("rb") as file:
-        try:
-            with NpzFile(file, allow_pickle=False) as archive:
-                if any(member.file_size > MAX_ARRAY_BYTES for member in archive.zip.infolist()):  # type: ignore[union-attr]
-                    raise ValueError(f"an array is over the limit of {MAX_ARRAY_BYTES >> 30} GiB")
-                yield archive
-        except _DAMAGE as error:
-            raise InputError(f"{path}: it is no npz file, or is damaged: {error}") from error
-        except ValueError as error:
-            raise InputError(f"{path}: {error}") from error
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    with path.open("rb") as file, reading(path):
+        if not zipfile.is_zipfile(file):
+            raise InputError("it is not an npz file, or is truncated")
+        with zipfile.ZipFile(file) as archive:
+            yield archive
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
+    """An array of the file; empty if there is none of that name."""
+    try:
+        info = archive.getinfo(f"{name}.npy")
+    except KeyError:
+        return np.zeros(0)
+    with archive.open(info) as stream:
+        return read_npy(stream, name, info.file_size)
 
 
 def list_deposits(path: Path) -> list[int]:
     """The number n of each `depo_data_<n>` in a file."""
     with _opened(path) as archive:
-        names = (re.fullmatch(r"depo_data_(0|[1-9][0-9]{0,17})", name) for name in archive)
+        names = map(_NAME.fullmatch, archive.namelist())
         numbers = sorted(int(name[1]) for name in names if name)
         if not numbers:
-            raise ValueError("it has no array named depo_data_<n>")
+            raise InputError("it has no array named depo_data_<n>")
     return numbers
 
 
@@ -60,16 +64,15 @@ def read_deposits(path: Path, number: int) -> Deposits:
     """One set of deposits, stored as `(n, 7)` or `(7, n)`."""
     name = f"depo_data_{number}"
     with _opened(path) as archive:
-        data = np.asarray(archive[name])
-        info = np.asarray(archive.get(f"depo_info_{number}", ()))
+        data, info = _array(archive, name), _array(archive, f"depo_info_{number}")
         if data.ndim != 2 or 7 not in data.shape or data.dtype.kind not in "iuf":
-            raise ValueError(f"{name} must be numbers of shape (n, 7) or (7, n), not {data.shape}")
+            raise InputError(f"{name} must be numbers of shape (n, 7) or (7, n), not {data.shape}")
         if data.shape == (7, 7) and info.shape not in ((4, 7), (7, 4)):
-            raise ValueError(f"{name} is 7 x 7, and no depo_info_{number} tells its orientation")
+            raise InputError(f"{name} is 7 x 7, and no depo_info_{number} tells its orientation")
         if data.shape[1] != 7 or (info.shape == (4, 7) and len(data) == 7):
             data, info = data.T, info.T
         if not np.isfinite(data).all():
-            raise ValueError(f"{name} holds NaN or infinity")
+            raise InputError(f"{name} holds NaN or infinity")
     # A drifted deposit is stored with its ancestors, whose generation is above 0.
     if info.shape == (len(data), 4):
         data = data[info[:, 2] == 0]

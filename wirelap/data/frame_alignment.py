@@ -28,7 +28,11 @@ def read_tickinfo(event: Event, tag: str) -> tuple[float, float, int]:
     """The time of tick 0 (ns), the length of a tick (ns) and the first tick."""
     if ("tickinfo", tag) not in event.arrays:
         raise InputError(f"tickinfo_{tag} is missing, so the ticks of frame_{tag} are unknown")
-    info = np.asarray(event.arrays["tickinfo", tag]()).ravel()
+    return parse_tickinfo(np.asarray(event.arrays["tickinfo", tag]()).ravel(), tag)
+
+
+def parse_tickinfo(info: NDArray[Any], tag: str) -> tuple[float, float, int]:
+    """The three numbers of a `tickinfo` array, checked."""
     if len(info) != 3 or not np.isfinite(info).all() or info[1] <= 0 or abs(float(info[2])) > 2**31:
         raise InputError(
             f"tickinfo_{tag} must be a time, a tick length above 0 and a first tick, "

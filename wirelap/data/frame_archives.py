@@ -1,7 +1,7 @@
 """Frames as `<kind>_<tag>_<ident>.npy` members of a tar or zip archive, never extracted."""
 
 import io
-import math
+import mmap
 import re
 import tarfile
 import zipfile
@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from wirelap.data.frame_events import KEY_PATTERN, Event, Key, NamedArrays, Needed, check_array
+from wirelap.data.frame_events import IDENT_PATTERN, KEY_PATTERN, Event, Key, Needed, reading
+from wirelap.data.npy import read_npy
 from wirelap.errors import InputError
 
-_NAME = re.compile(KEY_PATTERN + r"_(-?[0-9]{1,18})\.npy")
-_BLOCK_BYTES = 2**24
+_NAME = re.compile(rf"{KEY_PATTERN}_({IDENT_PATTERN})\.npy")
 
 
 class _Member(NamedTuple):
@@ -31,28 +30,7 @@ class _Member(NamedTuple):
 
     def read(self) -> NDArray[Any]:
         with self.open() as stream:
-            shape, fortran, dtype = _header(stream, self.name)
-            check_array(self.name, shape, dtype)
-            size = math.prod(shape) * dtype.itemsize
-            if size != self.size - stream.tell():
-                raise InputError(
-                    f"{self.name} is damaged: shape {shape} takes {size:,} bytes, "
-                    f"and it holds {self.size - stream.tell():,}"
-                )
-            raw = np.empty(size, np.uint8)
-            for start in range(0, size, _BLOCK_BYTES):
-                block = raw[start : start + _BLOCK_BYTES]
-                if stream.readinto(block.data) != len(block):
-                    raise InputError(f"{self.name} is truncated")
-        return raw.view(dtype).reshape(shape, order="F" if fortran else "C")
-
-
-def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    try:
-        first = npy.read_magic(stream) == (1, 0)
-        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
-    except ValueError as error:
-        raise InputError(f"{name} is not a NumPy array: {error}") from error
+            return read_npy(stream, self.name, self.size)
 
 
 def _member(path: str, size: int, opener: Callable[[], Any]) -> Iterator[_Member]:
@@ -68,16 +46,29 @@ def _indexed(members: Iterable[_Member], keep: Needed = lambda ident, key: False
         event = events.setdefault(member.ident, Event(member.ident, orientation="channels-ticks"))
         if member.key in event.arrays:
             raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
-        kept = keep(member.ident, member.key)
-        event.arrays[member.key] = partial(np.asarray, member.read()) if kept else member.read
+        event.arrays[member.key] = member.read
+        if keep(member.ident, member.key):
+            with reading(f"event {member.ident}"):
+                event.arrays[member.key] = partial(np.asarray, member.read())
     return list(events.values())
 
 
+def _open_zip(path: Path) -> zipfile.ZipFile:
+    if zipfile.is_zipfile(path):
+        return zipfile.ZipFile(path)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        header = content.rfind(b"PK\3\4")  # of the last member, whose name follows it
+        name = _NAME.search(content[header : header + 256].decode("latin-1"))
+    place = f" in or after event {name[3]}" if name else ""
+    raise InputError(f"it is damaged or truncated{place}: the zip file's directory is missing")
+
+
 def zip_events(path: Path) -> Iterator[Event]:
-    with zipfile.ZipFile(path) as archive:
+    with _open_zip(path) as archive:
         for info in archive.infolist():
             # The directory has no checksum. Opening a member compares the two copies of its name.
-            archive.open(info).close()
+            with reading(info.filename):
+                archive.open(info).close()
         yield from _indexed(
             member
             for info in archive.infolist()
@@ -167,27 +158,3 @@ def tar_events(
         )
         events = _indexed(rest, lambda ident, key: keep(ident, key) and key[0] != "frame")
         yield from (event for event in events if event.ident not in done)
-
-
-def _npy_members(events: NamedArrays) -> Iterator[tuple[str, io.BytesIO]]:
-    for ident, arrays in events:
-        for (kind, tag), array in arrays.items():
-            content = io.BytesIO()
-            np.save(content, array, allow_pickle=False)
-            content.seek(0)
-            yield f"{kind}_{tag}_{ident}.npy", content
-
-
-def write_zip(path: Path, events: NamedArrays) -> None:
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in _npy_members(events):
-            archive.writestr(name, content.getbuffer())
-
-
-def write_tar(path: Path, events: NamedArrays, mode: Any = "w", **options: Any) -> None:
-    # Wire-Cell would take the extended headers of the default format for members.
-    with tarfile.open(path, mode, format=tarfile.USTAR_FORMAT, **options) as archive:
-        for name, content in _npy_members(events):
-            info = tarfile.TarInfo(name)
-            info.size = content.getbuffer().nbytes
-            archive.addfile(info, content)

@@ -1,7 +1,13 @@
 """What every frame format has in common: events that hold named arrays."""
 
+import lzma
 import math
-from collections.abc import Callable, Iterable
+import tarfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,13 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wirelap.errors import InputError
+from wirelap.geometry.wires import naming
 
 MAX_ARRAY_BYTES = 8 * 2**30
+
+# What the decompressors, NumPy's header parser and h5py raise on a damaged file.
+_DAMAGE = (
+    *(OSError, EOFError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, SyntaxError),
+    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
+)
 
 Key = tuple[str, str]
 """An array's kind (frame, channels, tickinfo or chanmask) and tag."""
 
 KEY_PATTERN = r"(frame|channels|tickinfo|chanmask)_(.*)"
+IDENT_PATTERN = r"-?[0-9]{1,18}"
 DEAD_MASK: Key = ("chanmask", "bad")
 
 Needed = Callable[[int, Key], bool]
@@ -42,6 +56,23 @@ class Event:
     @property
     def tags(self) -> list[str]:
         return sorted({tag for kind, tag in self.arrays if kind != "chanmask"})
+
+
+def matching(tag: str, stored: Sequence[str]) -> list[str]:
+    """The stored tags that `tag` stands for: itself, or else itself with each anode's number."""
+    return [tag] if tag in stored else [s for s in stored if s.rstrip("0123456789") == tag]
+
+
+@contextmanager
+def reading(place: object) -> Iterator[None]:
+    """Name `place` in any error, and report a library's errors as damage."""
+    with naming(place):
+        try:
+            yield
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"it is damaged or truncated: {error}") from error
 
 
 def check_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

@@ -13,7 +13,14 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from wirelap.data.frame_events import KEY_PATTERN, Event, NamedArrays, check_array
+from wirelap.data.frame_events import (
+    IDENT_PATTERN,
+    KEY_PATTERN,
+    Event,
+    NamedArrays,
+    check_array,
+    reading,
+)
 from wirelap.errors import InputError
 
 _CHUNK = (256, 256)
@@ -31,14 +38,18 @@ def hdf5_events(path: Path, ident: int | None) -> Iterator[Event]:
     """The events by ascending ident. With `ident`, the others may be left out."""
     with h5py.File(path, "r") as file:
         names = [str(ident)] if str(ident) in file else list(file)
-        for name in sorted((n for n in names if re.fullmatch(r"-?[0-9]{1,18}", n)), key=int):
-            group = file[name]
-            if isinstance(group, h5py.Group):
-                matches = filter(None, (re.fullmatch(KEY_PATTERN, key) for key in group))
-                arrays: Any = {(m[1], m[2]): partial(_dataset, group, m[0]) for m in matches}
-                if arrays:
-                    known = "channels-ticks" if _CHANNELS_FIRST in group.attrs else None
-                    yield Event(int(name), arrays, known)
+        for name in sorted((n for n in names if re.fullmatch(IDENT_PATTERN, n)), key=int):
+            with reading(f"event {name}"):
+                event = _event(int(name), file[name])
+            if event.arrays:
+                yield event
+
+
+def _event(ident: int, group: Any) -> Event:
+    keys = group if isinstance(group, h5py.Group) else ()
+    matches = filter(None, (re.fullmatch(KEY_PATTERN, key) for key in keys))
+    arrays: Any = {(m[1], m[2]): partial(_dataset, group, m[0]) for m in matches}
+    return Event(ident, arrays, "channels-ticks" if _CHANNELS_FIRST in group.attrs else None)
 
 
 def _dataset(group: Any, name: str) -> Any:

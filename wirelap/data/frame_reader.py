@@ -1,11 +1,6 @@
 """Reading Wire-Cell frame files, one event at a time."""
 
-import lzma
 import os
-import tarfile
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,15 +20,9 @@ from wirelap.data.frame_alignment import (
     whole_numbers,
 )
 from wirelap.data.frame_archives import tar_events, zip_events
-from wirelap.data.frame_events import DEAD_MASK, Event, Key, Needed, check_array
+from wirelap.data.frame_events import DEAD_MASK, Event, Key, Needed, check_array, matching, reading
 from wirelap.data.frame_hdf5 import hdf5_events, is_hdf5
 from wirelap.errors import InputError
-
-# What the decompressors, NumPy's header parser and h5py raise on a damaged file.
-_DAMAGE = (
-    *(OSError, EOFError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, SyntaxError),
-    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
-)
 
 
 def read_frames(
@@ -77,23 +66,19 @@ def read_frames(
 
 def list_frames(path: str | os.PathLike[str]) -> dict[int, list[str]]:
     """The ident of each event in a file, with its tags as they are stored."""
-    with _reading(Path(path)):
+    with _opening(Path(path)):
         return {event.ident: event.tags for event in _events(Path(path), lambda ident, key: False)}
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _opening(path: Path) -> Iterator[None]:
     """Name the file in any error."""
     try:
         path.open("rb").close()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    try:
+    with reading(path):
         yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except _DAMAGE as error:
-        raise InputError(f"{path}: it is damaged or truncated: {error}") from error
 
 
 def _events(
@@ -109,11 +94,6 @@ def _events(
     return hdf5_events(path, ident) if is_hdf5(path) else tar_events(path, needed, is_whole)
 
 
-def _matching(tag: str, stored: Sequence[str]) -> list[str]:
-    """The tag itself, or else the tag with the number of each anode."""
-    return [tag] if tag in stored else [s for s in stored if s.rstrip("0123456789") == tag]
-
-
 @dataclass
 class _Reader:
     path: Path
@@ -127,20 +107,18 @@ class _Reader:
 
     def frames(self, ident: int | None, single: bool) -> Iterator[Frame]:
         def needed(event: int, key: Key) -> bool:
-            wanted = any(_matching(tag, [key[1]]) for tag in self.tags)
+            wanted = any(matching(tag, [key[1]]) for tag in self.tags)
             return ident in (None, event) and (wanted or key == DEAD_MASK or key[0] == "tickinfo")
 
-        with _reading(self.path):
+        with _opening(self.path):
             empty = True
             is_whole = self._is_whole if ident is None else None
             for event in _events(self.path, needed, is_whole, ident):
                 if ident not in (None, event.ident):
                     continue
                 empty = False
-                try:
+                with reading(f"event {event.ident}"):
                     frame = self._frame(event, single)
-                except InputError as error:
-                    raise InputError(f"event {event.ident}: {error}") from error
                 event.arrays.clear()
                 if self.found != set(self.tags):
                     self._search_other_events()
@@ -151,7 +129,7 @@ class _Reader:
                 raise InputError("it holds no frames" if ident is None else f"no event is {ident}")
 
     def _is_whole(self, event: Event) -> bool:
-        names = [name for tag in self.tags for name in _matching(tag, event.tags) or [tag]]
+        names = [name for tag in self.tags for name in matching(tag, event.tags) or [tag]]
         kinds = ("frame", "channels", "tickinfo")
         return all((kind, name) in event.arrays for name in names for kind in kinds)
 
@@ -161,13 +139,12 @@ class _Reader:
     def _stored_frames(self, event: Event, tag: str) -> list[StoredFrame]:
         """A tag's arrays on the wanted channels: one for each anode."""
         parts: list[StoredFrame] = []
-        for name in _matching(tag, event.tags):
+        for name in matching(tag, event.tags):
             ids = read_channels(event, name, self.rows)
             if self._is_ours(ids):
                 for other in parts:
-                    if len(shared := np.intersect1d(ids, other.channel_ids)) and self._is_ours(
-                        shared
-                    ):
+                    shared = np.intersect1d(ids, other.channel_ids)
+                    if len(shared) and self._is_ours(shared):
                         raise InputError(
                             f"tag {tag!r} could be {other.tag!r} or {name!r}, "
                             "which share channels; name one in full"
@@ -210,8 +187,9 @@ class _Reader:
         for event in _events(self.path, lambda ident, key: key[0] == "channels"):
             present.update(event.tags)
             for tag in set(self.tags) - self.found:
-                for name in _matching(tag, event.tags):
-                    ids = read_channels(event, name, self.rows)
+                for name in matching(tag, event.tags):
+                    with reading(f"event {event.ident}"):
+                        ids = read_channels(event, name, self.rows)
                     if self._is_ours(ids):
                         self.found.add(tag)
                     elif len(ids):
@@ -225,7 +203,7 @@ class _Reader:
                     f"to {max(foreign[tag])}, and the map {self.channel_ids.min()} to "
                     f"{self.channel_ids.max()}; is the map of another anode?"
                 )
-            if not _matching(tag, sorted(present)):
+            if not matching(tag, sorted(present)):
                 listed = ", ".join(map(repr, sorted(present))) or "none"
                 raise InputError(f"there is no tag {tag!r}; the tags present are {listed}")
         self.found.update(self.tags)

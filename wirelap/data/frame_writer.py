@@ -1,5 +1,8 @@
 """Writing frames in Wire-Cell's layouts."""
 
+import bz2
+import gzip
+import lzma
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -11,22 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wirelap.data.frame import Frame
-from wirelap.data.frame_alignment import whole_numbers
-from wirelap.data.frame_archives import write_tar, write_zip
-from wirelap.data.frame_events import DEAD_MASK, Key, NamedArrays, check_array
+from wirelap.data.frame_alignment import parse_tickinfo, whole_numbers
+from wirelap.data.frame_archive_writers import write_tar, write_zip
+from wirelap.data.frame_events import DEAD_MASK, IDENT_PATTERN, Key, NamedArrays, check_array
 from wirelap.data.frame_hdf5 import write_hdf5
 from wirelap.errors import InputError
 from wirelap.files import replacing
+from wirelap.geometry.wires import naming
 
 # Frames are mostly zeros, so the fastest level of each compressor does nearly as well as the best.
+_write_tgz = partial(write_tar, compress=partial(gzip.compress, compresslevel=1, mtime=0))
 _WRITERS: dict[str, Callable[[Path, NamedArrays], None]] = {
     ".h5": write_hdf5,
     ".hdf5": write_hdf5,
     ".tar": write_tar,
-    ".tar.gz": partial(write_tar, mode="w:gz", compresslevel=1),
-    ".tgz": partial(write_tar, mode="w:gz", compresslevel=1),
-    ".tar.bz2": partial(write_tar, mode="w:bz2", compresslevel=1),
-    ".tar.xz": partial(write_tar, mode="w:xz", preset=0),
+    ".tar.gz": _write_tgz,
+    ".tgz": _write_tgz,
+    ".tar.bz2": partial(write_tar, compress=partial(bz2.compress, compresslevel=1)),
+    ".tar.xz": partial(write_tar, compress=partial(lzma.compress, preset=0)),
     ".zip": write_zip,
     ".npz": write_zip,
 }
@@ -50,14 +55,15 @@ def _writer(path: str | os.PathLike[str]) -> Callable[[Path, NamedArrays], None]
 def _events(path: str | os.PathLike[str], frames: Iterable[Frame]) -> NamedArrays:
     written: set[int] = set()
     for frame in frames:
-        try:
-            if frame.ident in written:
+        with naming(f"{path}: event {frame.ident}"):
+            # Readers pass over an array that has anything else in its name.
+            if not re.fullmatch(IDENT_PATTERN, f"{frame.ident}"):
+                raise InputError("its ident must be an integer of up to 18 digits")
+            if (ident := int(frame.ident)) in written:
                 raise InputError("an earlier event has the same ident")
             arrays = _arrays(frame)
-        except InputError as error:
-            raise InputError(f"{path}: event {frame.ident}: {error}") from error
-        written.add(frame.ident)
-        yield frame.ident, arrays
+        written.add(ident)
+        yield ident, arrays
 
 
 def _arrays(frame: Frame) -> dict[Key, NDArray[Any]]:
@@ -81,6 +87,7 @@ def _arrays(frame: Frame) -> dict[Key, NDArray[Any]]:
         arrays["frame", tag] = layer
         arrays["channels", tag] = ids.astype(np.int32)
         arrays["tickinfo", tag] = np.array([frame.time, frame.tick, frame.first_tick], np.float64)
+        parse_tickinfo(arrays["tickinfo", tag], tag)
     if len(rows := np.flatnonzero(frame.dead.any(axis=1))):
         row, edge = np.nonzero(np.diff(frame.dead[rows] != 0, prepend=False, append=False))
         edge = edge + frame.first_tick

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from wirelap.configs.training import DataConfig
 from wirelap.data.frame import Frame
+from wirelap.data.frame_events import matching
 from wirelap.data.frame_reader import list_frames, read_frames
 from wirelap.data.samples import rebinned
 from wirelap.errors import InputError
@@ -26,10 +27,6 @@ Anodes = Mapping[str, NDArray[np.int64]]
 """The channel ID of each row, by the anode's name."""
 
 _VERSION = 1
-
-
-def _holds(stored: Sequence[str], tag: str) -> bool:
-    return tag in stored or any(name.rstrip("0123456789") == tag for name in stored)
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class RebinnedFile:
         return cls(source, path, tuple(tags), stored, index["anodes"], clocks, index["longest"])
 
     def has(self, ident: int, tag: str) -> bool:
-        return _holds(self.stored[ident], tag)
+        return bool(matching(tag, self.stored[ident]))
 
     def read(self, ident: int, anode: str, channel_ids: NDArray[np.int64]) -> Frame:
         """One event on one anode, as `(tags, C, T)`."""
@@ -130,7 +127,7 @@ def _convert(
         "clocks": [],
         "longest": 0,
     }
-    present = [tag for tag in tags if any(_holds(names, tag) for names in stored.values())]
+    present = [tag for tag in tags if any(matching(tag, names) for names in stored.values())]
     if not present:
         return index
     anodes = _anodes_in(source, present, anodes, config)
@@ -138,7 +135,7 @@ def _convert(
     window = config.ticks and (config.ticks[0] - shift, config.ticks[1] - shift)
     clocks, longest = [], 0
     for frame in read_frames(source, present, ids, window, orientation=config.orientation):
-        if any(_holds(stored[frame.ident], tag) for tag in present):
+        if any(matching(tag, stored[frame.ident]) for tag in present):
             clocks.append((frame.ident, [frame.time, frame.tick]))
         small = rebinned(replace(frame, first_tick=frame.first_tick + shift), config)
         if len(faults := np.argwhere(~np.isfinite(small.data) & ~small.dead)):

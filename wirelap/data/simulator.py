@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from numbers import Integral
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from wirelap.data.deposits import Deposits, list_deposits, read_deposits
 from wirelap.data.frame import Frame
 from wirelap.data.simulator_drift import drift, splat
 from wirelap.data.simulator_readout import INDUCTION_SPREAD, MARGIN, WAVEFORM_TAGS, Readout
-from wirelap.data.simulator_tracks import moved_at_random, random_tracks
+from wirelap.data.simulator_tracks import check_tracks, moved_at_random, random_tracks
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
 from wirelap.geometry.limits import check_memory
@@ -39,6 +40,8 @@ class Simulator:
         self.sets = list_deposits(self.config.deposits) if self.config.deposits else []
         if self.sets:
             self._check_deposits()
+        else:
+            check_tracks(cells, self.config)
 
     def _check_deposits(self) -> None:
         """Read every set now, so that a bad one does not stop a run later."""
@@ -83,6 +86,8 @@ class Simulator:
 
     def deposits(self, ident: int) -> Deposits:
         """An event's deposits before the drift, with those outside the detector."""
+        if not isinstance(ident, Integral) or ident < 0:
+            raise InputError(f"an event's ident must be an integer from 0 up, not {ident!r}")
         random = self._random(ident, 0)
         if not self.sets or self.config.deposits is None:
             return random_tracks(self.cells, self.config, random)

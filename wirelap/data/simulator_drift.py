@@ -28,12 +28,13 @@ class Arrivals(NamedTuple):
 
 def drift(deposits: Deposits, cells: CellMap, config: SimulationConfig) -> Iterator[Arrivals]:
     """Each deposit goes to the W plane of the nearest face whose drift volume holds it."""
-    distances = np.full((len(cells.layout), len(deposits.times)), np.inf)
-    for distance, face in zip(distances, cells.layout, strict=True):
+    distances, owners = np.full(len(deposits.times), np.inf), np.zeros(len(deposits.times), int)
+    for index, face in enumerate(cells.layout):
         depth = face.side * (deposits.points[:, face.axis] - face.depths[2])
         inside = face.holds(*deposits.points[:, face.axes].T)
-        np.copyto(distance, depth, where=inside & (depth >= 0) & (depth <= config.drift_length))
-    owners, durations = distances.argmin(axis=0), distances.min(axis=0) / config.drift_speed
+        nearer = inside & (depth >= 0) & (depth <= config.drift_length) & (depth < distances)
+        distances[nearer], owners[nearer] = depth[nearer], index
+    durations = distances / config.drift_speed
     ticks = (deposits.times + durations) / config.tick
     in_view = (ticks > -MARGIN) & (ticks < config.ticks + MARGIN)
     diffusion = (config.longitudinal_diffusion, config.transverse_diffusion)

@@ -5,10 +5,13 @@ import numpy as np
 from wirelap.configs.training_simulation import SimulationConfig
 from wirelap.data.deposits import Deposits, Floats
 from wirelap.geometry import CellMap, Face
+from wirelap.geometry.limits import check_memory
 
 _STEP = 1.0  # mm between deposits; each is a cloud of half that, so that they merge
 _FLUCTUATION = 0.3  # of the logarithm of the charge in one step
 _STEEP = (75.0, 90.0)  # degrees
+_LENGTH = (0.1, 1.0)  # of the face's diagonal, either side of a track's point in view
+_BYTES_A_DEPOSIT = 200  # at the peak of an event
 
 
 def _random_place(
@@ -38,6 +41,16 @@ def _direction(face: Face, steep: bool, random: np.random.Generator) -> Floats:
     return direction
 
 
+def _diagonal(face: Face) -> float:
+    return float(np.linalg.norm(face.region[1] - face.region[0]))
+
+
+def check_tracks(cells: CellMap, config: SimulationConfig) -> None:
+    """Refuse more tracks than the memory holds."""
+    steps = config.tracks * sum(_LENGTH) * max(map(_diagonal, cells.layout)) / _STEP
+    check_memory(steps * _BYTES_A_DEPOSIT, f"an event of {config.tracks:,} tracks")
+
+
 def random_tracks(
     cells: CellMap, config: SimulationConfig, random: np.random.Generator
 ) -> Deposits:
@@ -46,8 +59,7 @@ def random_tracks(
     for _ in range(config.tracks):
         face, point, time = _random_place(cells, config, random)
         direction = _direction(face, random.random() < config.steep_fraction, random)
-        size = np.linalg.norm(face.region[1] - face.region[0])
-        before, after = size * random.uniform(0.1, 1, 2)
+        before, after = _diagonal(face) * random.uniform(*_LENGTH, 2)
         steps = np.arange(-before, after, _STEP)[:, None]
         count = len(steps)
         spread = random.lognormal(-(_FLUCTUATION**2) / 2, _FLUCTUATION, count)

@@ -74,6 +74,14 @@ def test_check_fails_frames_that_lack_a_plane(cli, cells):
     assert result.returncode == 1 and "no charge on W" in result.stdout
 
 
+@pytest.mark.parametrize(("tracks", "ident", "code"), [(3, 1, 0), (1, 38, 2)])
+def test_check_does_not_blame_the_map_for_steep_tracks(tracks, ident, code, cli, cells):
+    simulator = Simulator(cells, SimulationConfig(tracks=tracks))
+    write_frames("in.h5", [simulator.event(ident, "tight_lf")])
+    result = cli("check", "map.h5", "in.h5", "--tag", "tight_lf", "--threshold", 600)
+    assert result.returncode == code and ("cannot test a map" in result.stderr) == bool(code)
+
+
 def test_a_file_without_channels_takes_a_row_order(cli, cells):
     with h5py.File("bare.h5", "w") as file:
         file["0/frame_gauss"] = event(cells, 1, ticks=len(cells.planes)).data.T

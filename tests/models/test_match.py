@@ -69,6 +69,23 @@ def test_a_tick_offset_is_named(shift, words, matcher):
     assert not score.fits and causes == [f"the V plane is {words}"]
 
 
+@pytest.mark.parametrize(("shift", "words"), [(3, "3 too high"), (-20, "20 too low")])
+def test_a_row_offset_is_named(shift, words, matcher):
+    frame, rows = lit_cells(matcher.cells), matcher.cells.planes == 0
+    frame[rows] = np.roll(frame[rows], shift, axis=0)
+    score, causes = judge(matcher, frame)
+    assert not score.fits and causes[0] == f"the U rows are {words}"
+
+
+def test_charge_that_a_plane_lost_does_not_count_against_the_map(matcher):
+    cells, frame = matcher.cells, lit_cells(matcher.cells)
+    frame[cells.planes == 0, :20] = frame[cells.planes == 1, 20:45] = 0
+    score, causes = judge(matcher, frame)
+    assert score.in_mp3.max() < 0.5 and score.fits and causes == []
+    np.testing.assert_allclose(score.shared.matched, frame[cells.planes == 2, 45:].sum(), rtol=1e-6)
+    assert not judge(matcher, np.random.default_rng(0).permutation(frame))[0].fits
+
+
 @pytest.mark.parametrize(
     ("cause", "order"),
     [

@@ -13,6 +13,8 @@ from wirelap.errors import InputError
 from wirelap.models.match import Hits, Matcher, Score
 from wirelap.models.match_mistakes import CLEAN, Mistake, diagnose
 
+_LEAST_OVERLAP = 0.2  # below it, what the planes share may be mostly noise
+
 
 def _by_plane(fractions: NDArray[np.float64]) -> dict[str, float]:
     return dict(zip("UVW", fractions.tolist(), strict=True))
@@ -69,7 +71,7 @@ class CheckResult:
             lines.append(f"They have no charge on {' or '.join(empty)}, and MP3 takes all three.")
         elif not self.fits and not self.mistakes:
             lines.append(
-                "No reversed plane, swapped planes or faces, or tick offset explains it. Is the "
+                "No reversed plane, swapped planes or faces, or offset explains it. Is the "
                 "map of the same detector, wires version and anode? If the frames hold noise, "
                 "raise --threshold."
             )
@@ -83,22 +85,33 @@ class CheckResult:
 
 def check_frames(source: FrameInput, events: Iterable[Event], device: str) -> CheckResult:
     matcher = Matcher(source.cells, choose_device(device))
-    total, count, lit = Score(*np.zeros((3, 3))), 0, 0
+    scores: list[Score] = []
+    lit = 0
     worst: tuple[int, Hits, Score] | None = None
     for frame, above in events:
         hits = Hits.of(frame.data, above)
         score = matcher.score(hits)
-        total, count, lit = total + score, count + 1, lit + len(hits.rows)
+        scores.append(score)
+        lit += len(hits.rows)
         if worst is None or score.unmatched > worst[2].unmatched:
             worst = frame.ident, hits, score
-    if worst is None or not total.total.any():
+    if worst is None or not any(score.total.any() for score in scores):
         raise InputError(
             f"{source.path}: no charge on the map's channels is above --threshold "
             f"{source.threshold:g}, so there is nothing to check"
         )
-    if not len(total.excess):
+    total = sum(scores[1:], scores[0])
+    for tally in (total, total.shared):
+        if not len(tally.excess):
+            raise InputError(
+                f"{source.path}: chance alone puts {tally.chance.min():.0%} of the charge in MP3, "
+                "so these frames cannot test a map; raise --threshold above the noise, or give "
+                "more ticks"
+            )
+    mistakes = diagnose(matcher, *worst[1:])
+    if not (total.fits or mistakes) and total.total.all() and total.overlap < _LEAST_OVERLAP:
         raise InputError(
-            f"{source.path}: chance alone puts {total.chance.min():.0%} of the charge in MP3, so "
-            "these frames cannot test a map; raise --threshold above the noise, or give more ticks"
+            f"{source.path}: the three planes see only {total.overlap:.0%} of the charge at the "
+            "same ticks, so these frames cannot test a map; give more events, or another --tag"
         )
-    return CheckResult(count, lit, total, worst[0], diagnose(matcher, *worst[1:]))
+    return CheckResult(len(scores), lit, total, worst[0], mistakes)

@@ -1,13 +1,14 @@
 """Does a map fit a frame? With the right one, nearly all the charge lies in MP3."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from wirelap.geometry import CellMap
+from wirelap.geometry.wires import Floats
 from wirelap.projection import Projector
 
 FITS = 0.5
@@ -47,41 +48,57 @@ class Hits:
 
 
 @dataclass(frozen=True)
-class Score:
+class Tally:
     """`(3,)` sums of charge, one for each plane, which add up over events.
 
     Attributes:
-        total: all the charge in hits.
+        total: all of it.
         matched: that in MP3.
-        shifted: that in MP3 with this plane shifted in time, which is what chance gives.
+        lucky: that which chance alone puts in MP3.
     """
 
-    total: NDArray[np.float64]
-    matched: NDArray[np.float64]
-    shifted: NDArray[np.float64]
+    total: Floats
+    matched: Floats
+    lucky: Floats
 
-    def __add__(self, other: "Score") -> "Score":
-        return Score(
-            self.total + other.total, self.matched + other.matched, self.shifted + other.shifted
-        )
+    def __add__(self, other: Self) -> Self:
+        return replace(self, **{key: x + getattr(other, key) for key, x in vars(self).items()})
 
     @property
     def unmatched(self) -> float:
         return float((self.total - self.matched).sum())
 
     @property
-    def in_mp3(self) -> NDArray[np.float64]:
+    def in_mp3(self) -> Floats:
         return self.matched / np.where(self.total > 0, self.total, 1)
 
     @property
-    def chance(self) -> NDArray[np.float64]:
-        return self.shifted / np.where(self.total > 0, self.total, 1)
+    def chance(self) -> Floats:
+        return self.lucky / np.where(self.total > 0, self.total, 1)
 
     @property
-    def excess(self) -> NDArray[np.float64]:
+    def excess(self) -> Floats:
         """How far each plane that is not saturated gets from chance (0) to all its charge (1)."""
         telling = self.chance <= SATURATED
         return (self.in_mp3 - self.chance)[telling] / (1 - self.chance[telling])
+
+
+@dataclass(frozen=True)
+class Score(Tally):
+    """The tally of all the charge in hits. Chance is what a plane keeps when shifted in time.
+
+    Attributes:
+        shared: the tally of only as much charge, at each tick, as the weakest plane saw. No map
+            can match the rest, such as a steep track that an induction plane lost. Chance is the
+            greater of that by a shift in time and that by a move to any row of the plane.
+    """
+
+    shared: Tally
+
+    @property
+    def overlap(self) -> float:
+        """The shared part of the strongest plane's charge. No row order within a plane moves it."""
+        return float(self.shared.total.max() / (self.total.max() or 1))
 
     @property
     def fits(self) -> bool:
@@ -90,7 +107,7 @@ class Score:
         The others may rightly hold charge that the map cannot place, as where U and V channels
         run on into another anode.
         """
-        return bool(self.excess.max(initial=0) >= FITS)
+        return bool(self.shared.excess.max(initial=0) >= FITS)
 
 
 class Matcher:
@@ -109,11 +126,18 @@ class Matcher:
 
     def score(self, hits: Hits) -> Score:
         mp2, ticks = self.mp2(hits), hits.shape[1]
-        planes = self.cells.planes[hits.rows]
-
-        def charge(chosen: NDArray[np.bool_] | bool) -> NDArray[np.float64]:
-            return np.bincount(planes, hits.charge * chosen, minlength=3).astype(np.float64)
-
+        planes = self.cells.planes[hits.rows].astype(np.intp)
         shifts = [max(round(share * (ticks - 1)), 1) for share in _SHIFTS]
-        shifted = [charge(mp2[hits.rows, (hits.columns + shift) % ticks]) for shift in shifts]
-        return Score(charge(True), charge(mp2[hits.rows, hits.columns]), np.mean(shifted, axis=0))
+        matched = mp2[hits.rows, hits.columns]
+        shifted = np.mean([mp2[hits.rows, (hits.columns + by) % ticks] for by in shifts], axis=0)
+        # (3, T): the share of a plane's rows that are in MP2, and its charge
+        lit = np.stack([mp2[self.cells.planes == k].mean(0, np.float32) for k in range(3)])
+        seen = np.bincount(planes * ticks + hits.columns, hits.charge, 3 * ticks).reshape(3, ticks)
+        shared = hits.charge * (seen.min(0) / np.where(seen > 0, seen, 1))[planes, hits.columns]
+
+        def sums(charge: NDArray[np.floating], *shares: NDArray[Any] | int) -> list[Floats]:
+            return [np.bincount(planes, charge * x, 3).astype(np.float64) for x in shares]
+
+        total, in_mp3, *lucky = sums(shared, 1, matched, shifted, lit[planes, hits.columns])
+        everything = sums(hits.charge, 1, matched, shifted)
+        return Score(*everything, shared=Tally(total, in_mp3, np.maximum(*lucky)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +57,9 @@ def _trials(matcher: Matcher, hits: Hits) -> Iterator[tuple[str, Hits]]:
     # A quarter of the way from what the plane has now to all of its charge.
     needed = [(3 * mp2[rows, columns].sum() + len(rows)) / 4 for rows, columns in samples]
 
+    offsets = (_row_offset(cells, plane, *samples[plane], mp2) for plane in range(3))
     seen = {np.arange(len(cells.planes)).tobytes()}
-    for cause, plane, old, new in _row_mistakes(cells):
+    for cause, plane, old, new in chain(_row_mistakes(cells), offsets):
         moved = np.arange(len(cells.planes))
         moved[old] = new
         if moved.tobytes() not in seen and (
@@ -108,6 +109,16 @@ def _row_mistakes(cells: CellMap) -> Iterator[tuple[str, int | None, Rows, Rows]
         yield "the rows are in SPNG's order", None, np.argsort(cells.channel_ids), belong
 
 
+def _row_offset(
+    cells: CellMap, plane: int, rows: Rows, columns: Rows, mp2: NDArray[np.bool_]
+) -> tuple[str, int, Rows, Rows]:
+    """As `_row_mistakes`, for the shift of a plane's rows that suits these of its hits best."""
+    own = np.flatnonzero(cells.planes == plane)
+    shift, _ = _best_shift(columns, np.searchsorted(own, rows), mp2[own].T)
+    cause = f"the {'UVW'[plane]} rows are {abs(shift)} too {'low' if shift > 0 else 'high'}"
+    return cause, plane, own, np.roll(own, -shift)
+
+
 def _by_charge(hits: Hits, chosen: NDArray[np.bool_]) -> tuple[Rows, Rows]:
     """The rows and columns of an even sample of the chosen hits' charge."""
     charge = np.cumsum(np.r_[0, hits.charge * chosen], dtype=np.float64)
@@ -117,7 +128,7 @@ def _by_charge(hits: Hits, chosen: NDArray[np.bool_]) -> tuple[Rows, Rows]:
 
 
 def _best_shift(rows: Rows, columns: Rows, mp2: NDArray[np.bool_]) -> tuple[int, int]:
-    """The least shift in time that puts most of these hits in MP2, and how many."""
+    """The least shift along the second axis that puts most of these hits in MP2, and how many."""
     ticks = mp2.shape[1]
     counts = np.zeros(2 * ticks, np.int16)
     for row, column in zip(rows, columns, strict=True):

@@ -64,6 +64,21 @@ def _to_float16(builder: Any, bits: Any) -> Any:
     return builder.or_(half, sign)
 
 
+def widened(builder: Any, x: Any, bfloat: bool) -> Any:
+    """The bits of bfloat16 or float16 numbers, as float32."""
+    bits = builder.zext(x, retyped(I32, x))
+    bits = builder.shl(bits, constant(bits.type, 16)) if bfloat else _from_float16(builder, bits)
+    return builder.bitcast(bits, retyped(_F32, x))
+
+
+def narrowed(builder: Any, x: Any, bfloat: bool) -> Any:
+    """The reverse of `widened`."""
+    bits = builder.bitcast(x, retyped(I32, x))
+    bits = _rounded(builder, bits, 16) if bfloat else _to_float16(builder, bits)
+    bits = builder.select(builder.fcmp_unordered("!=", x, x), constant(bits.type, 0x7FFF), bits)
+    return builder.trunc(bits, retyped(_I16, x))
+
+
 def _loaded_type(array: Any, at: Any, lanes: Any) -> Vector:
     count = lanes.lanes if isinstance(lanes, Vector) else lanes.literal_value
     return Vector(types.float32 if array.dtype in _NARROW else array.dtype, count)
@@ -78,22 +93,16 @@ def load(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any)
     x = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
     if dtype not in _NARROW:
         return x
-    bits = builder.zext(x, retyped(I32, x))
     if dtype == types.uint8:
-        return builder.sitofp(bits, retyped(_F32, x))
-    if dtype == types.int16:
-        return builder.bitcast(builder.shl(bits, constant(bits.type, 16)), retyped(_F32, x))
-    return builder.bitcast(_from_float16(builder, bits), retyped(_F32, x))
+        return builder.sitofp(builder.zext(x, retyped(I32, x)), retyped(_F32, x))
+    return widened(builder, x, dtype == types.int16)
 
 
 @operation(lambda array, at, x: types.void)
 def store(context: Any, builder: Any, call: Any, array: Any, at: Any, x: Any) -> None:
     dtype = call.args[0].dtype
     if dtype in _NARROW:
-        bits = builder.bitcast(x, retyped(I32, x))
-        bits = _rounded(builder, bits, 16) if dtype == types.int16 else _to_float16(builder, bits)
-        bits = builder.select(builder.fcmp_unordered("!=", x, x), constant(bits.type, 0x7FFF), bits)
-        x = builder.trunc(bits, retyped(_I16, x))
+        x = narrowed(builder, x, dtype == types.int16)
     assert x.type.element == context.get_data_type(dtype)
     address = _address(context, builder, call, array, at, x.type.count)
     builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=1)

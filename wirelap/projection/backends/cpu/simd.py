@@ -65,6 +65,11 @@ def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
+def splat(builder: Any, value: Any, like: Any) -> Any:
+    first = builder.insert_element(ir.Constant(like, ir.Undefined), value, I32(0))
+    return _shuffle(builder, first, first, [0] * like.count)
+
+
 def _compare(builder: Any, symbol: str, vector: Vector, a: Any, b: Any) -> Any:
     if not isinstance(vector.dtype, types.Float):
         return builder.icmp_signed(symbol, a, b)
@@ -110,8 +115,7 @@ for _function, _name in {
 def filled(context: Any, builder: Any, call: Any, like: Any, value: Any) -> Any:
     """A vector of the same type as `like`, with `value` in every lane."""
     value = context.cast(builder, value, call.args[1], call.return_type.dtype)
-    first = builder.insert_element(ir.Constant(like.type, ir.Undefined), value, I32(0))
-    return _shuffle(builder, first, first, [0] * like.type.count)
+    return splat(builder, value, like.type)
 
 
 @operation(lambda condition, a, b: a)
@@ -166,10 +170,9 @@ def float_of(context: Any, builder: Any, call: Any, key: Any) -> Any:
     return builder.bitcast(_flipped(builder, key), context.get_value_type(call.return_type))
 
 
-@operation(lambda x: x)
-def exp(context: Any, builder: Any, call: Any, x: Any) -> Any:
-    """e^x for x <= 0, as 2^n e^r with |r| < 0.35 and a Taylor series. Subnormals become 0."""
-    width = call.return_type.dtype.bitwidth
+def exponential(builder: Any, x: Any) -> Any:
+    """e^x below its overflow, as 2^n e^r with |r| < 0.35 and a series. Subnormals become 0."""
+    width = 32 if x.type.element == ir.FloatType() else 64
     mantissa, bias, degree = (23, 127, 7) if width == 32 else (52, 1023, 13)
     integers = retyped(ir.IntType(width), x)
 
@@ -190,6 +193,11 @@ def exp(context: Any, builder: Any, call: Any, x: Any) -> Any:
     vanishes = builder.fcmp_ordered("<", x, constant(x.type, (1.5 - bias) * math.log(2)))
     value = builder.fmul(series, builder.bitcast(scale, x.type))
     return builder.select(vanishes, constant(x.type, 0.0), value)
+
+
+@operation(lambda x: x)
+def exp(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    return exponential(builder, x)
 
 
 @operation(lambda word: types.int64)

@@ -183,6 +183,7 @@ def test_image_draws_the_points_under_any_file_name(threshold, cli, cells):
         ("image map.h5 in.tar.gz -o ./map.h5", "overwrite the input"),
         ("image map.h5 in.tar.gz -o out.txt", "must end in"),
         ("image map.h5 in.tar.gz -o out.h5 --drift-speed -1", "--drift-speed must be"),
+        ("image map.h5 in.tar.gz -o out.png --drift-speed 1e38", "--drift-speed must be"),
     ],
 )
 def test_bad_input_gives_one_message_and_changes_nothing(command, message, cli, tmp_path):
@@ -197,7 +198,8 @@ def test_a_truncated_file_leaves_the_old_output(cli, tmp_path):
     (tmp_path / "cut.tar.gz").write_bytes((tmp_path / "in.tar.gz").read_bytes()[:-100])
     (tmp_path / "out.h5").write_text("old")
     result = cli("project", "map.h5", "cut.tar.gz", "-o", "out.h5")
-    assert result.returncode == 2 and "cut.tar.gz: it is damaged or truncated" in result.stderr
+    assert result.returncode == 2 and result.stderr.startswith("wirelap: cut.tar.gz: ")
+    assert "it is damaged or truncated" in result.stderr
     assert (tmp_path / "out.h5").read_text() == "old"
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import wirelap as wl
-from wirelap.app.checkpoints import Checkpoint
+from wirelap.app.checkpoints import Checkpoint, open_log
 from wirelap.app.training_setup import configured, maps_of
 from wirelap.configs.training import TrainingConfig
 
@@ -193,6 +194,48 @@ def test_a_map_with_another_fingerprint_is_refused(cli, train):
         refused(cli(*command), "last.ckpt", f"fingerprint {cells.fingerprint}")
 
 
+def test_a_run_follows_a_detector_file_that_moved(cli, train, monkeypatch):
+    train(config(), "-o", "run")
+    Path("small.toml").rename("moved.toml")
+    refused(cli("train", "run", "--resume"), "it is a run", "-o RUN")
+    train("-o", "run", "--resume", "--steps", 7, "--map", "moved.toml")
+    monkeypatch.chdir("run")
+    assert cli("export", ".", "-o", "a.ts").returncode == 0
+
+
+def test_a_run_whose_truth_has_the_tag_of_an_input_exports(cli, train):
+    data = {"data__files": ["a.h5"], "data__truth_files": ["a.h5"], "data__truth": "tight_lf"}
+    assert cli("simulate", config(**data), "-o", "a.h5", "--events", 2).returncode == 0
+    train(config(**data), "-o", "run", "--steps", 1)
+    assert cli("export", "run", "-o", "a.ts").returncode == 0
+    Path("run/evaluation").mkdir()
+    Path("run/evaluation/angles.png").write_text("of other events")
+    assert cli("evaluate", "run", "--displays", 0).returncode == 0
+    assert not Path("run/evaluation/angles.png").exists()
+
+
+def test_the_log_keeps_the_steps_of_the_checkpoint_and_spares_other_files(cli):
+    with open_log(Path("run"), 0) as log:
+        log.write("4,.4\n5,.5\n6,.6\n1")
+    open_log(Path("run"), 5).close()
+    assert logged("run", "step") == [4, 5]
+    Path("metrics.csv").write_text("mine\n")
+    refused(cli("train", config(), "-o", "."), "metrics.csv: training would overwrite it")
+    assert Path("metrics.csv").read_text() == "mine\n"
+
+
+def test_a_damaged_checkpoint_is_refused_or_gives_the_same_weights():
+    whole, random = STORED.read_bytes(), np.random.default_rng(0)
+    expected = Checkpoint.load(STORED).state
+    for place in random.integers(len(whole), size=40):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << random.integers(8)
+        Path("bad.ckpt").write_bytes(damaged)
+        with suppress(wl.InputError):
+            state = Checkpoint.load("bad.ckpt").state
+            torch.testing.assert_close(state["network"], expected["network"], atol=0, rtol=0)
+
+
 def test_faults_stop_a_run_and_leave_its_checkpoint(cli, train):
     cli("simulate", config(), "-o", "sim.tar", "--events", 4)
     train(config(data__files=["sim.tar"]), "-o", "run")
@@ -209,6 +252,7 @@ def test_bad_input_gets_one_message(cli):
     refused(cli("train", "nothing.toml"), "nothing.toml: no such file or preset")
     refused(cli("train", config(data__inputs=["gauss"])), "'gauss'", "loose_lf")
     refused(cli("train", config(), "--steps", 0), "training.steps")
+    refused(cli("evaluate", ".", "--truth", "a.h5"), "one --truth for each")
     refused(cli("evaluate", "."), "last.ckpt: no such file")
     refused(cli("simulate", "-o", "sim.png"), "sim.png", ".h5")
     np.savez("d.npz", depo_data_0=np.ones((2, 7)))

@@ -1,9 +1,12 @@
-"""A run's folder, and the checkpoint in it."""
+"""A run's folder, with its checkpoint and its log."""
 
 import pickle
+import re
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import torch
 from pydantic import ValidationError
@@ -17,6 +20,38 @@ from wirelap.models.networks import build_network
 
 FORMAT_VERSION = 1
 CHECKPOINT, LOG, CACHE = "last.ckpt", "metrics.csv", "cache"
+_HEADER = "step,loss,held_out_loss,learning_rate,seconds\n"
+_UNREADABLE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    pickle.UnpicklingError,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
+
+
+def logged_rows(run: Path) -> list[str]:
+    """The rows of a run's log. A file of that name which is no such log is refused."""
+    path = run / LOG
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    header, *rows = text.splitlines(keepends=True) or [_HEADER]
+    if header != _HEADER:
+        raise InputError(
+            f"{path}: training would overwrite it; move it, or name another run with -o"
+        )
+    return rows
+
+
+def open_log(run: Path, step: int) -> TextIO:
+    """Open the log for more rows, less those after `step`, which a kill has undone."""
+    whole = (re.fullmatch(r"(\d+),.*\n", row) for row in logged_rows(run))
+    rows = [row[0] for row in whole if row and int(row[1]) <= step]
+    with replacing(run / LOG) as draft:
+        draft.write_text("".join([_HEADER, *rows]), encoding="utf-8")
+    return (run / LOG).open("a")
 
 
 @dataclass(frozen=True)
@@ -37,9 +72,15 @@ class Checkpoint:
             raise InputError(f"{path}: no such file; `wirelap train -o RUN` makes a run")
         with path.open("rb") as file:
             try:
+                # torch writes checksums, but does not read them.
+                if member := zipfile.ZipFile(file).testzip():
+                    raise zipfile.BadZipFile(member)
+                file.seek(0)
                 stored = torch.load(file, map_location="cpu", weights_only=True)
-            except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
-                raise InputError(f"{path}: it is no checkpoint, or is truncated") from error
+            except _UNREADABLE as error:
+                raise InputError(
+                    f"{path}: it is no checkpoint, or is damaged or truncated"
+                ) from error
         if not isinstance(stored, dict) or "format_version" not in stored:
             raise InputError(f"{path}: it is not a checkpoint of `wirelap train`")
         if stored["format_version"] != FORMAT_VERSION:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from wirelap.app.checkpoints import Checkpoint
-from wirelap.app.training_setup import configured, maps_of, note
+from wirelap.app.progress import note
+from wirelap.app.training_setup import configured, first_map
 from wirelap.configs.training import DataConfig
 from wirelap.files import check_output
 from wirelap.models.export import SUFFIXES, export, shortest_pt2
@@ -50,9 +51,9 @@ def wirecell_settings(
 def export_run(run: Path, detector: str | None, output: Path, plane: int | None) -> None:
     """Write the file. For TorchScript, print the settings as JSON, which is Jsonnet too."""
     checkpoint = Checkpoint.load(run)
-    config = configured(checkpoint.config, detector, data={"files": (), "truth_files": ()})
+    config = configured(checkpoint.config, detector)
     check_output(output, SUFFIXES, checkpoint.path)
-    cells, tags = maps_of(config)[0], len(config.data.inputs)
+    cells, tags = first_map(config), len(config.data.inputs)
     network = checkpoint.network(cells)
     export(network, cells, tags, output, plane)
     rows = len(cells.planes) if plane is None else (cells.planes == plane).sum()

@@ -1,31 +1,29 @@
-"""`wirelap evaluate`: scoring a network on events, and the report of it."""
+"""`wirelap evaluate`: scoring a network on events, and writing the scores and plots."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
-from rich.table import Table
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from wirelap.app import training_plots as plots
 from wirelap.app.checkpoints import CACHE, Checkpoint
 from wirelap.app.devices import choose_device
+from wirelap.app.evaluation_report import summary, table
 from wirelap.app.frame_plots import save
-from wirelap.app.training_setup import configured, count_workers, maps_of, note, progress
+from wirelap.app.progress import note, progress
+from wirelap.app.training_setup import configured, count_workers, maps_of
 from wirelap.data.datasets import Events, FileEvents, Sample, open_events
 from wirelap.errors import InputError
 from wirelap.files import replacing
-from wirelap.models.metrics import ANGLE_EDGES, FIGURES, THRESHOLDS, Scores
-
-_HALF = len(THRESHOLDS) // 2  # the threshold of 0.5, which is Wire-Cell's default
+from wirelap.models.metrics import Scores
 
 
 class Request(NamedTuple):
@@ -49,15 +47,15 @@ def evaluate_run(
     """Print the scores, and write them and their plots."""
     checkpoint, chosen = Checkpoint.load(run), choose_device(device)
     files = {"files": request.frames, "truth_files": request.truth}
-    config = configured(checkpoint.config, detector, data=files if any(files.values()) else None)
+    config = configured(checkpoint.config, detector, data=files if request.frames else None)
     maps = maps_of(config)
     network, scores = checkpoint.network(maps[0]), Scores(maps[0])
     output = output or checkpoint.path.parent / "evaluation"
+    output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with progress("Reading files") as advance:
             events: Events
             if request.frames:
-                output.mkdir(parents=True, exist_ok=True)
                 cache = stack.enter_context(TemporaryDirectory(prefix=".wirelap-", dir=output))
                 events = FileEvents.open(maps, config.data, cache, advance)
             else:
@@ -82,6 +80,9 @@ def evaluate_run(
     save(plots.curves_figure(scores), output / "curves.png")
     if any(plane["by_angle"] for plane in report["planes"].values()):
         save(plots.angles_figure(scores), output / "angles.png")
+    else:
+        # That of an earlier call would pass for this one's.
+        (output / "angles.png").unlink(missing_ok=True)
     if as_json:
         print(json.dumps(report))
     else:
@@ -110,36 +111,3 @@ def add_to(scores: Scores, sample: Sample, probability: Tensor) -> None:
     signal, live = (torch.from_numpy(pixels[0]) for pixels in (sample.signal, sample.live))
     angle = torch.from_numpy(sample.angle[0]) if sample.angle.size else None
     scores.add(probability, signal, live, angle)
-
-
-def summary(scores: Scores, purity: float) -> dict[str, Any]:
-    """For each plane, the figures over all angles and in each bin of angle that has tracks."""
-
-    def row(plane: int, angles: tuple[int, int] | None) -> dict[str, float | None]:
-        figures = {name: curve[_HALF] for name, curve in scores.curves([plane], angles).items()}
-        figures["roi_efficiency_at_purity"] = scores.efficiency_at(purity, [plane], angles)
-        known = {name: None if math.isnan(x) else float(x) for name, x in figures.items()}
-        return {"true_rois": scores.true_rois([plane], angles), **known}
-
-    planes = {}
-    for plane, name in enumerate("UVW"):
-        bins = [edges for edges in pairwise(ANGLE_EDGES) if scores.true_rois([plane], edges)]
-        by_angle = {f"{low}-{high}": row(plane, (low, high)) for low, high in bins}
-        planes[name] = {**row(plane, None), "by_angle": by_angle}
-    return {"threshold": float(THRESHOLDS[_HALF]), "purity": purity, "planes": planes}
-
-
-def table(report: dict[str, Any]) -> Table:
-    """`summary`, for the terminal."""
-    result = Table(caption=f"In %, at a threshold of {report['threshold']:g} but for the last")
-    names = [name.replace("_", "\n").replace("roi", "ROI") for name in FIGURES]
-    last = f"ROI eff. at\npurity {report['purity'] * 100:g}"
-    for heading in ("plane,\nangle", "true\nROIs", *names, last):
-        result.add_column(heading.replace("efficiency", "eff."), justify="right")
-    for plane, whole in report["planes"].items():
-        for angles, row in {"all": whole, **whole["by_angle"]}.items():
-            figures = [row[name] for name in (*FIGURES, "roi_efficiency_at_purity")]
-            percents = ("-" if x is None else f"{100 * x:.1f}" for x in figures)
-            result.add_row(f"{plane} {angles:>5}", str(row["true_rois"]), *percents)
-        result.add_section()
-    return result

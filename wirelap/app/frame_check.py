@@ -4,23 +4,22 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from wirelap.app.devices import choose_device
 from wirelap.app.frame_input import Event, FrameInput
+from wirelap.app.progress import counted
 from wirelap.errors import InputError
+from wirelap.geometry.wires import Floats
 from wirelap.models.match import Hits, Matcher, Score
 from wirelap.models.match_mistakes import CLEAN, Mistake, diagnose
 
 _LEAST_OVERLAP = 0.2  # below it, what the planes share may be mostly noise
 
 
-def _by_plane(fractions: NDArray[np.float64]) -> dict[str, float]:
+def _by_plane(fractions: Floats) -> dict[str, float]:
     return dict(zip("UVW", fractions.tolist(), strict=True))
 
 
-def _row(label: str, fractions: NDArray[np.float64]) -> str:
+def _row(label: str, fractions: Floats) -> str:
     return f"{label:<16}" + "".join(f"{value:>8.1%}" for value in fractions)
 
 
@@ -55,7 +54,7 @@ class CheckResult:
 
     def as_text(self) -> str:
         lines = [
-            f"{self.hits:,} hits in {self.events:,} event{'s' * (self.events != 1)}",
+            f"{self.hits:,} hits in {counted(self.events, 'event')}",
             f"{'':<16}{'U':>8}{'V':>8}{'W':>8}",
             _row("charge in MP3", self.score.in_mp3),
             _row("by chance", self.score.chance),

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from wirelap.app.devices import DeviceOption
+from wirelap.app.map_commands import MapFile
 from wirelap.app.startup import importing_torch
 from wirelap.app.terminal import printable
 
@@ -26,7 +27,6 @@ class RowOrder(StrEnum):
 
 
 _READING = "Reading the frames"
-MapFile = Annotated[Path, Argument(metavar="MAP", help="A map from `wirelap build`.")]
 FrameFile = Annotated[
     Path, Argument(metavar="FRAMES", help="Wire-Cell frames: a tar, zip, npz or HDF5 file.")
 ]
@@ -137,8 +137,9 @@ def image(
 
     source = FrameInput(map_file, frames, threshold, dead_as_hit, rebin)
     source.check_output(output, (".h5", ".hdf5", ".png"))
-    check_finite("--drift-speed", drift_speed, positive=True)
-    check_finite("--t0", t0)
+    # Their product must fit the points' float32.
+    check_finite("--drift-speed", drift_speed, positive=True, most=1e18)
+    check_finite("--t0", t0, most=1e18)
     with source.read(tag, event, ticks, orientation, rows) as events:
         with importing_torch():
             from wirelap.app.frame_output import write_image
@@ -148,7 +149,9 @@ def image(
 
 @commands.command()
 def demo(
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR")] = Path("demo"),
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="DIR", help="The folder for demo.png.")
+    ] = Path("demo"),
     device: DeviceOption = "auto",
 ) -> None:
     """Build a ProtoDUNE-HD anode, project simulated tracks there and back, and draw them."""

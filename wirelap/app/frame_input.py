@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
 
+from wirelap.app.progress import progress
 from wirelap.data import Frame, read_frames
 from wirelap.errors import InputError
 from wirelap.files import check_output
 from wirelap.geometry import CellMap, load
 from wirelap.geometry.rows import named_order
+
+_FLOAT32 = np.finfo(np.float32)
 
 
 class Event(NamedTuple):
@@ -25,11 +27,13 @@ class Event(NamedTuple):
     hits: NDArray[np.bool_]
 
 
-def check_finite(option: str, value: float, positive: bool = False) -> None:
-    """Refuse a number that float32 cannot hold, or with `positive` one that it holds as 0."""
-    limits = np.finfo(np.float32)
-    if not (float(limits.tiny) if positive else float(limits.min)) <= value <= float(limits.max):
-        raise InputError(f"{option} must be a finite number{' above 0' * positive}, not {value}")
+def check_finite(
+    option: str, value: float, positive: bool = False, most: float = float(_FLOAT32.max)
+) -> None:
+    """Refuse a number beyond `most`, or with `positive` one that float32 holds as 0 or less."""
+    if not (float(_FLOAT32.tiny) if positive else -most) <= value <= most:
+        span = f"{'above 0' if positive else f'from {-most:.2g}'} up to {most:.2g}"
+        raise InputError(f"{option} must be a finite number {span}, not {value}")
 
 
 @dataclass
@@ -74,11 +78,10 @@ class FrameInput:
             count = 0
             while (event := pending.result()) is not None:
                 pending, count = pool.submit(next, events, None), count + 1
-                # A stream does not tell how many events there will be.
-                status.update(f"event {event.frame.ident} ({count:,} read)")
+                advance(count, None)  # A stream does not tell how many events there will be.
                 yield event
 
-        with Console(stderr=True).status("reading") as status, ThreadPoolExecutor(1) as pool:
+        with progress("Events") as advance, ThreadPoolExecutor(1) as pool:
             yield ahead(pool.submit(next, events, None))
 
     def _event(self, frame: Frame) -> Event:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from wirelap.app.devices import choose_device
 from wirelap.app.frame_input import Event, FrameInput
+from wirelap.app.progress import counted
 from wirelap.data import Frame, write_frames
 from wirelap.errors import InputError
 from wirelap.files import replacing
@@ -21,7 +22,7 @@ Points = dict[str, NDArray[Any]]
 
 
 def _summary(output: Path, events: int, contents: str) -> str:
-    return f"{output}: {events:,} event{'s' * (events != 1)}, {contents}"
+    return f"{output}: {counted(events, 'event')}, {contents}"
 
 
 def write_coincidences(

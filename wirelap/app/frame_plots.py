@@ -20,9 +20,9 @@ _HITS: dict[str, Any] = {"cmap": ListedColormap(["#1b2a55"]), "interpolation": "
 _PIXELS = 600  # along the longest side of a view
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path, dpi: int = 100) -> None:
     with replacing(path) as draft:
-        figure.savefig(draft, dpi=100)
+        figure.savefig(draft, dpi=dpi)
 
 
 def _brightest(axes: Axes, xy: Array, values: Array, box: Array, **style: Any) -> AxesImage:

@@ -103,12 +103,11 @@ def plot(
     ] = None,
 ) -> None:
     """Draw a face, a zoom with wires and cells, and one channel's cells."""
+    from wirelap.app.frame_plots import save
     from wirelap.app.map_plots import map_figure
-    from wirelap.files import check_output, replacing
+    from wirelap.files import check_output
     from wirelap.geometry import load
 
     check_output(output, (".png", ".pdf", ".svg", ".jpg"), map_file)
     views = [item.value for item in view or View]
-    figure = map_figure(load(map_file), views, face, zoom, size, channel)
-    with replacing(output) as draft:
-        figure.savefig(draft, dpi=110)
+    save(map_figure(load(map_file), views, face, zoom, size, channel), output, dpi=110)

@@ -1,9 +1,8 @@
 """What `wirelap build` writes: a map, `cells_chans` tensors or a wires file."""
 
-import sys
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from wirelap.app.progress import progress
 from wirelap.app.terminal import printable
 from wirelap.errors import InputError
 from wirelap.files import check_output, replacing
@@ -23,7 +22,7 @@ def build_file(
 ) -> str:
     """Build `source` into `output`, and say what was written."""
     name = output.name.lower()
-    with _progress():
+    with progress("Building"):
         detector = open_detector(source, _idents(anodes), units)
         for path in (Path(source), detector.wires_file):
             check_output(output, _MAPS + _TENSORS + _WIRES, path)
@@ -60,11 +59,3 @@ def _idents(anodes: list[str]) -> Anodes:
         return [int(word) for word in words] or None
     except ValueError:
         raise InputError(f"--anode takes an ident or 'all', not {' '.join(anodes)!r}") from None
-
-
-def _progress() -> AbstractContextManager[object]:
-    if not sys.stderr.isatty():
-        return nullcontext()
-    from rich.console import Console
-
-    return Console(stderr=True).status("Building")

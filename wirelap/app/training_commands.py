@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from wirelap.app.devices import DeviceOption
 from wirelap.app.startup import importing_torch
+from wirelap.app.terminal import printable
 from wirelap.errors import InputError
 
 commands = typer.Typer()
@@ -47,11 +48,12 @@ def simulate(
     seed: Seed = None,
 ) -> None:
     """Simulate events with their truth, and write them in Wire-Cell's layout."""
-    from wirelap.app.training_setup import configured, write_simulation
+    from wirelap.app.simulation import write_simulation
+    from wirelap.app.training_setup import configured
 
     changes = {"ticks": ticks, "seed": seed, "deposits": deposits, "placement": placement}
     settings = configured(config or "toy", detector, anodes=anode and [anode], simulation=changes)
-    write_simulation(settings, events, output)
+    print(printable(write_simulation(settings, events, output)))
 
 
 @commands.command()
@@ -67,6 +69,7 @@ def train(
     model: Annotated[Kind | None, Option(help="In place of the config's.")] = None,
     steps: Annotated[int | None, Option(help="In place of the config's.")] = None,
     seed: Seed = None,
+    detector: Map = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Train a network to find signal. For several devices, start it with torchrun or srun."""
@@ -77,7 +80,7 @@ def train(
 
     run = output or Path("runs", Path(config or "toy").stem)
     changes = {"seed": seed, "model": {"kind": model}, "training": {"steps": steps}}
-    train_run(config, changes, run, resume, device)
+    train_run(config, changes, run, resume, device, detector)
 
 
 @commands.command()
@@ -104,6 +107,10 @@ def evaluate(
     device: DeviceOption = "auto",
 ) -> None:
     """Report a run's efficiency and purity for each plane, with plots and event displays."""
+    if truth and len(truth) != len(frames or []):
+        raise InputError(
+            f"give one --truth for each of FRAMES, not {len(truth)} for {len(frames or [])}"
+        )
     with importing_torch():
         from wirelap.app.evaluation import Request, evaluate_run
 

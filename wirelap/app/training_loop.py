@@ -7,67 +7,26 @@ and a run on several devices repeat a plain one.
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from lightning.fabric.strategies.ddp import DDPStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
-from wirelap.app.checkpoints import CHECKPOINT, LOG, Checkpoint
+from wirelap.app.checkpoints import CHECKPOINT, Checkpoint, open_log
 from wirelap.app.training_setup import count_workers
 from wirelap.configs.training import LoopConfig, TrainingConfig
 from wirelap.data.datasets import Crops, Events, Sample
 from wirelap.errors import InputError
-from wirelap.files import replacing
 from wirelap.geometry import CellMap
 from wirelap.models.loss import SignalLoss
 from wirelap.models.networks import build_network
 
 _MAX_GRADIENT_NORM = 1.0
 _WARM_UP = 0.05  # of the steps
-
-
-@contextmanager
-def launched(config: LoopConfig, device: torch.device) -> Iterator[Fabric]:
-    """One process on `device`, or this one's place among those that torchrun or SLURM started."""
-    options: dict[str, Any] = {
-        "devices": [device.index] if device.index is not None and device.type == "cuda" else 1,
-        "plugins": [LightningEnvironment()],
-    }
-    cluster: ClusterEnvironment | None = None
-    if TorchElasticEnvironment.detect():
-        cluster, local = TorchElasticEnvironment(), int(os.environ["LOCAL_WORLD_SIZE"])
-    # A batch script sees SLURM_NTASKS too, but only srun starts the other tasks, as a step.
-    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:
-        cluster = SLURMEnvironment()
-        local = cluster.world_size() // int(os.environ["SLURM_NNODES"])
-    if cluster and cluster.world_size() > 1:
-        options = {
-            "devices": local,
-            "num_nodes": cluster.world_size() // local,
-            "strategy": DDPStrategy(broadcast_buffers=False),
-            "plugins": [cluster],
-        }
-    precision = config.precision
-    if precision == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16-mixed" if fast else "32-true"
-    fabric = Fabric(accelerator=device.type, precision=precision, **options)
-    fabric.launch()
-    try:
-        yield fabric
-    finally:
-        if fabric.world_size > 1:
-            torch.distributed.destroy_process_group()
 
 
 def learning_rate(config: LoopConfig, step: int) -> float:
@@ -134,7 +93,7 @@ def train(
                 raise InputError(_diverged(f"{name}: the loss is {value}", step, run))
         return result
 
-    with _log(run / LOG if fabric.is_global_zero else None, start) as log:
+    with open_log(run, start) if fabric.is_global_zero else Path(os.devnull).open("w") as log:
         clock = time.perf_counter()
         for step, batch in enumerate(loader, start + 1):
             rate = adam.param_groups[0]["lr"] = learning_rate(loop, step - 1)
@@ -165,13 +124,3 @@ def train(
 def _diverged(what: str, step: int, run: Path) -> str:
     kept = f"; {run / CHECKPOINT} is from before this" if (run / CHECKPOINT).exists() else ""
     return f"{what} at step {step}; is training.learning_rate too high?{kept}"
-
-
-def _log(path: Path | None, start: int) -> TextIO:
-    """Open the CSV log for more rows, less those of steps that were lost with the last process."""
-    if path is None:
-        return Path(os.devnull).open("w")
-    rows = path.read_text().splitlines(keepends=True)[1 : start + 1] if path.exists() else []
-    with replacing(path) as draft:
-        draft.write_text("".join(["step,loss,held_out_loss,learning_rate,seconds\n", *rows]))
-    return path.open("a")

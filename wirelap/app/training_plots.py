@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wirelap.app.terminal import printable
 from wirelap.data.samples import Sample
 from wirelap.geometry import CellMap
-from wirelap.models.metrics import ANGLE_EDGES, FIGURES, THRESHOLDS, Scores
+from wirelap.models.metrics import ANGLE_EDGES, FIGURES, HALF, Scores
 
 _OUTCOMES = {"": "white", "false": "#e69f00", "missed": "#d00000", "found": "#0072b2"}
 _DEAD = "0.85"
@@ -28,7 +28,7 @@ def curves_figure(scores: Scores) -> Figure:
     for axes, (y, x) in zip(figure.subplots(1, 2), (FIGURES[:2], FIGURES[2:]), strict=True):
         for plane, name in enumerate("UVW"):
             curves = scores.curves([plane])
-            axes.plot(curves[x], curves[y], "o-", markevery=[len(THRESHOLDS) // 2], label=name)
+            axes.plot(curves[x], curves[y], "o-", markevery=[HALF], label=name)
         axes.set(xlabel=_label(x), ylabel=_label(y), xlim=(0, 1.02), ylim=(0, 1.02))
         axes.grid(alpha=0.3)
         axes.legend(title="dot: threshold 0.5", loc="lower left")
@@ -42,7 +42,7 @@ def angles_figure(scores: Scores) -> Figure:
     labels = [f"{low}-{high}" for low, high in bins]
     for axes, name in zip(figure.subplots(2, 2, sharex=True).flat, FIGURES, strict=True):
         for plane, letter in enumerate("UVW"):
-            values = [scores.curves([plane], edges)[name][len(THRESHOLDS) // 2] for edges in bins]
+            values = [scores.curves([plane], edges)[name][HALF] for edges in bins]
             axes.plot(labels, values, "o-", label=letter)
         axes.set(ylabel=_label(name), ylim=(0, 1.02))
         axes.grid(alpha=0.3)

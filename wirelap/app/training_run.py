@@ -5,31 +5,41 @@ import time
 from pathlib import Path
 from typing import Any
 
-from wirelap.app.checkpoints import CACHE, CHECKPOINT, Checkpoint
+from wirelap.app.checkpoints import CACHE, CHECKPOINT, Checkpoint, logged_rows
 from wirelap.app.devices import choose_device
+from wirelap.app.progress import note, progress
 from wirelap.app.terminal import printable
-from wirelap.app.training_loop import launched, train
-from wirelap.app.training_setup import configured, maps_of, note, progress
-from wirelap.configs.training import TrainingConfig
+from wirelap.app.training_launch import launched
+from wirelap.app.training_loop import train
+from wirelap.app.training_setup import configured, maps_of
+from wirelap.configs.training import TrainingConfig, training_presets
 from wirelap.data.datasets import open_events
 from wirelap.data.file_pairs import pair_files
 from wirelap.errors import InputError
 
 
 def train_run(
-    source: str | None, changes: dict[str, Any], run: Path, resume: bool, device: str
+    source: str | None,
+    changes: dict[str, Any],
+    run: Path,
+    resume: bool,
+    device: str,
+    detector: str | None = None,
 ) -> None:
     """Train by the config `source`, or else by that of the checkpoint, or else by `toy`."""
     if run.is_file():
         raise InputError(f"{run}: it is a file, and a run is a folder")
-    resumed = None
+    if source and source not in training_presets() and Path(source, CHECKPOINT).exists():
+        raise InputError(f"{source}: it is a run, not a config; to go on, give -o RUN --resume")
+    chosen, resumed = choose_device(device), None
     if (run / CHECKPOINT).exists():
         if not resume:
             raise InputError(f"{run}: it holds a run; add --resume, or name another with -o")
         resumed = Checkpoint.load(run)
     elif resume and source is None:
         raise InputError(f"{run}: it holds no checkpoint to resume; name a config to start from")
-    config = configured(source or (resumed.config if resumed else "toy"), **changes)
+    logged_rows(run)
+    config = configured(source or (resumed.config if resumed else "toy"), detector, **changes)
     config = _with_files_listed(config)
     maps = maps_of(config)
     if resumed:
@@ -43,7 +53,7 @@ def train_run(
         events = open_events(maps, config, run / CACHE, advance)
 
     started, steps = time.perf_counter(), config.training.steps
-    with launched(config.training, choose_device(device)) as fabric:
+    with launched(config.training, chosen) as fabric:
         say = note if fabric.is_global_zero else lambda text: None
         anodes = ", ".join(dict.fromkeys(str(a) for cells in maps for a, _ in cells.faces))
         place = f"{fabric.world_size} x {fabric.device.type}"

@@ -135,9 +135,10 @@ class Matcher:
         seen = np.bincount(planes * ticks + hits.columns, hits.charge, 3 * ticks).reshape(3, ticks)
         shared = hits.charge * (seen.min(0) / np.where(seen > 0, seen, 1))[planes, hits.columns]
 
-        def sums(charge: NDArray[np.floating], *shares: NDArray[Any] | int) -> list[Floats]:
+        def sums(charge: Floats, *shares: NDArray[Any] | int) -> list[Floats]:
             return [np.bincount(planes, charge * x, 3).astype(np.float64) for x in shares]
 
         total, in_mp3, *lucky = sums(shared, 1, matched, shifted, lit[planes, hits.columns])
-        everything = sums(hits.charge, 1, matched, shifted)
-        return Score(*everything, shared=Tally(total, in_mp3, np.maximum(*lucky)))
+        tally = Tally(total, in_mp3, np.maximum(*lucky))
+        total, in_mp3, by_shift = sums(hits.charge, 1, matched, shifted)
+        return Score(total, in_mp3, by_shift, tally)

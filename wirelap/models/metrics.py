@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from wirelap.geometry import CellMap
+from wirelap.geometry.wires import Floats
 
 FIGURES = ("pixel_efficiency", "pixel_purity", "roi_efficiency", "roi_purity")
 ANGLE_EDGES = (0, 45, 70, 80, 85, 90)  # degrees; at 90 a track stays on one wire as it drifts in
 THRESHOLDS = 1 / (1 + np.exp(-np.linspace(-6, 6, 49)))  # even in the logit, with 0.5 among them
+HALF = len(THRESHOLDS) // 2  # the index of 0.5, which is Wire-Cell's default
 _REACH = (2, 8)  # channels and ticks within which a false pixel is laid to a track's account
-
-Floats = NDArray[np.float64]
 
 
 class Scores:

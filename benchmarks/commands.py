@@ -1,20 +1,27 @@
-"""The frame commands end to end, each in a new process, with warm file and compile caches.
+"""The commands end to end, each in a new process, with warm file and compile caches.
 
 The floor is a process that imports torch, Numba and h5py, and decompresses the file to nowhere.
 The commands pause the garbage collector while they import, so the floor is timed that way too.
+
+With --survey, every map and frame command runs on each of N seeded random settings, beside a
+floor that imports the libraries which the command needs and reads its input.
 """
 
 import argparse
 import os
+import random
 import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import wirelap as wl
+from wirelap.configs import detector_presets
 from wirelap.data import write_frames
 
 DATA = Path(os.environ.get("WIRELAP_TEST_DATA", Path(__file__).parents[2] / "shared"))
@@ -37,13 +44,33 @@ COMMANDS = [
 ]
 
 
-def run(arguments, folder):
+READ = """
+import sys, tarfile, zipfile, h5py, typer, {}
+for path in sys.argv[1:]:
+    if path == "map.h5":
+        open(path, "rb").read()
+    elif path.endswith(".h5"):
+        h5py.File(path)["0/frame_deposplat"][:]
+    elif ".tar" in path:
+        tar = tarfile.open(path)
+        [tar.extractfile(member).read() for member in tar if "deposplat_0" in member.name]
+    else:
+        zipfile.ZipFile(path).read("frame_deposplat_0.npy")
+"""
+TICKS = [1, 2, 10, 50, 200, 600, 2000, 6000]
+# The most channels x ticks in each format, so that its compressor finishes in a few seconds.
+PIXELS = {"h5": 16e6, "tar": 16e6, "npz": 4e6, "zip": 4e6, "tar.gz": 4e6, "tar.bz2": 2e6}
+
+
+def run(arguments, folder, environment=None, exits=(0,)):
     """The seconds and the peak memory, in MB, of one Python process."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode not in exits:
         sys.exit(f"{arguments} failed")
     return time.perf_counter() - start, usage.ru_maxrss / (
         2**20 if sys.platform == "darwin" else 1024
@@ -58,13 +85,66 @@ def prepare(folder, events):
         write_frames(folder / "frames.tar.bz2", (replace(frame, ident=i) for i in range(events)))
 
 
+def survey_case(rng, folder, device, preset):
+    """Yield (ratio, command, settings, seconds, floor) for each command, on random settings."""
+    cells, threads = rng.choice(["overlap", "nearest"]), rng.choice([1, os.cpu_count()])
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    settings, floors = f"{preset}, {cells}, {threads} thread(s)", {}
+
+    def timed(command, libraries, *inputs):
+        if (libraries, inputs) not in floors:
+            script = READ.format(libraries)
+            floors[libraries, inputs] = run(["-c", script, *inputs], folder, environment)[0]
+        words, floor = command.split(), floors[libraries, inputs]
+        exits = (0, 2) if words[0] == "check" else (0,)  # A few ticks cannot test a map.
+        job = (["-m", "wirelap", *words], folder, environment, exits)
+        if (seconds := run(*job)[0]) > floor + 1 and "torch" in libraries:
+            seconds = min(seconds, run(*job)[0])  # It may have compiled a kernel.
+        return seconds / floor, words[0], settings, seconds, floor
+
+    yield timed(f"build {preset} --cells {cells} -o map.h5", "pydantic.main")
+    yield timed("info map.h5", "pydantic.main", "map.h5")
+    yield timed("plot map.h5 -o map.png", "pydantic.main, matplotlib.figure", "map.h5")
+    ending, channels = rng.choice(list(PIXELS)), len(wl.load(folder / "map.h5").channel_ids)
+    ticks = rng.choice([count for count in TICKS if count * channels <= PIXELS[ending]])
+    frames, settings = f"in.{ending}", f"{settings}, {ticks} tick(s), {ending}"
+    simulate = f"simulate --map map.h5 --events 1 --ticks {ticks} -o {frames}"
+    yield timed(simulate, "pydantic.main", "map.h5")
+    for command in ("check", f"project -o out.{ending}", "image -o points.h5"):
+        options = f"map.h5 {frames} --tag deposplat --device {device}"
+        yield timed(f"{command} {options}", "torch, numba", "map.h5", frames)
+
+
+def survey(count, seed, device):
+    rng, presets = random.Random(seed), list(detector_presets())
+    rng.shuffle(presets)
+    with TemporaryDirectory() as name:
+        run(["-c", READ.format("torch, numba, matplotlib.figure")], name)  # Warms the file cache.
+        chosen = islice(cycle(presets), count)
+        cases = [list(survey_case(rng, Path(name), device, preset)) for preset in chosen]
+    print(f"{count} cases, seed {seed}: each command's worst and best.\n")
+    print("| Command | Median ratio | Settings | Time, s | Floor, s | Ratio |\n" + "|---" * 6 + "|")
+    for rows in zip(*cases, strict=True):
+        middle = median(row[0] for row in rows)
+        for label, (ratio, _, settings, seconds, floor) in (
+            (f"`{rows[0][1]}` | {middle:.2f}", max(rows)),
+            ("|", min(rows)),
+        ):
+            print(f"| {label} | {settings} | {seconds:.2f} | {floor:.2f} | {ratio:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=1, help="copies of the real event")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="run the commands that contain this")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--survey", type=int, metavar="N", help="time N random settings")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    if options.survey:
+        survey(options.survey, options.seed, options.device)
+        return
     if not (WIRES.exists() and FRAMES.exists()):
         print(f"Skipped: the real ProtoDUNE-HD files are not under WIRELAP_TEST_DATA ({DATA})")
         return

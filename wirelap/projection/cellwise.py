@@ -1,10 +1,9 @@
 """A function of each cell's three channels, run block by block and recomputed in backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from math import prod
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +14,23 @@ from wirelap.errors import InputError
 from wirelap.projection import arguments, heap, linear, modes
 from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.backends import reference
-from wirelap.projection.plan import Entries, Plan, plan_of, planned
+from wirelap.projection.blocks import block_length, compact_blocks, pieces_of
+from wirelap.projection.plan import Entries, plan_of
 from wirelap.projection.reducing import Partial, finished, merged, partial
 from wirelap.projection.replay import Replay
 from wirelap.projection.rowwise import Collector, borrow
+
+if TYPE_CHECKING:
+    from wirelap.projection.fusing.fused import Fused
 
 # Elements in each argument of `fn`: on a CPU, what lets a small network stay in the cache.
 CPU_BLOCK = 2**17
 # A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
 LARGE_BLOCK = 2**24
+# Elements in all the arguments and results of a fused `fn`, which has no others.
+FUSED_BLOCK = 2**23
+# Fusing costs about 10 ms a call, and as much as some hundred cells; smaller jobs do without.
+FUSE_CELLS, FUSE_ELEMENTS = 1024, 2**21
 
 # Elements, counted alike, after which the heap's holes are given back.
 RELEASE = 2**22
@@ -62,6 +69,7 @@ class _Job:
     dtype: torch.dtype
     reduce: str
     mask: Tensor | None
+    fused: bool = False
 
     def run(
         self, entries: Entries, start: int, frame: Tensor, features: Any, weights: Tensor | None
@@ -89,21 +97,6 @@ class _Job:
         return self.mask.narrow(axis, start, cells)
 
 
-def _compact_blocks(plan: Plan, length: int) -> list[tuple[Tensor, Plan]]:
-    """For each block of cells, the rows that it touches and its index into those."""
-    pieces = (piece.int().unique(return_inverse=True) for piece in plan.index.split(length, 1))
-    return [(rows.long(), planned(local, len(rows))) for rows, local in pieces]
-
-
-def _pieces(features: Tensor | None, weights: Tensor | None, length: int) -> Iterator[list[Any]]:
-    # One split, because the backward of each separate slice would fill a whole tensor.
-    split = [None if x is None else x.split(length, d) for d, x in enumerate((features, weights))]
-    number = 0
-    while True:
-        yield [None if pieces is None else pieces[number] for pieces in split]
-        number += 1
-
-
 def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
@@ -112,11 +105,11 @@ def _run_compact(
     job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
 ) -> tuple[Partial, Tensor]:
     """Let each block touch its own rows only, so that small blocks cost no more than large."""
-    blocks = plan_of(entries.rows, entries.span).derived(_compact_blocks, length)
+    blocks = plan_of(entries.rows, entries.span).derived(compact_blocks, length)
     period = max(1, RELEASE // max(1, length * frame.shape[0] * frame.shape[2]))
 
     def run(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-        if local.is_cpu and number % period == period - 1:
+        if local.is_cpu and not job.fused and number % period == period - 1:
             heap.release()
         with _NoBatchNorm() if number == 0 else nullcontext():
             return job.run(blocks[number][1].entries, number * length, local, *rest)
@@ -130,7 +123,7 @@ def _run_compact(
         frame, local = borrow(frame, blocks[number][0])
         return frame, *run(number, local, *rest)
 
-    collector, pieces = Collector(entries.size, job.reduce), _pieces(features, weights, length)
+    collector, pieces = Collector(entries.size, job.reduce), pieces_of(features, weights, length)
     for number, (rows, _) in enumerate(blocks):
         frame, value, tally, example = _recomputed(borrowing, number, frame, *next(pieces))
         collector.add(rows, Partial(value, tally))
@@ -141,7 +134,7 @@ def _run_whole(
     job: _Job, entries: Entries, frame: Tensor, length: int, features: Any, weights: Any
 ) -> tuple[Partial, Tensor]:
     """Give each block the whole frame and mutate nothing, as tracers and transforms need."""
-    total, pieces = None, _pieces(features, weights, length)
+    total, pieces = None, pieces_of(features, weights, length)
     for start in range(0, max(entries.cells, 1), length):
         block = entries.of_cells(start, min(start + length, entries.cells))
         args: tuple[Any, ...] = (block, start, frame, *next(pieces))
@@ -153,19 +146,36 @@ def _run_whole(
     return total, example
 
 
-def _block_length(entries: Entries, layout: Layout, frame: Tensor, compact: bool) -> int:
+def _fused(job: _Job, entries: Entries, frame: Tensor, features: Tensor | None) -> "Fused | None":
+    if entries.cells < FUSE_CELLS or entries.cells * frame[:, 0].numel() < FUSE_ELEMENTS:
+        return None
+    from wirelap.projection.fusing.translating import fuse  # which imports Numba, slowly
+
+    # Two bright cells, since on zeros a wrong kernel might agree with `fn`.
+    stride = entries.cells // FUSE_CELLS
+    rows, brightness = entries.rows[:, ::stride].long(), frame.detach().abs().sum((0, 2))
+    chosen = brightness[rows].prod(0).topk(2).indices
+    examples = [job.layout.unfold(frame[:, plane].to(job.dtype)) for plane in rows[:, chosen]]
+    if features is not None:
+        examples.append(features[chosen * stride])
+    with _NoBatchNorm():
+        return fuse(job.fn, examples, job.dim)
+
+
+def _prepared(
+    job: _Job, entries: Entries, frame: Tensor, features: Tensor | None, compact: bool
+) -> tuple[_Job, int]:
+    """The job, fused if it can be, and the length of its blocks."""
     if entries.portable:
-        return reference.BLOCK
-    elements = CPU_BLOCK if compact and frame.device.type == "cpu" else LARGE_BLOCK
-    columns = max(1, prod(layout.before) * prod(layout.after))
-    # A power of two, so that few sets of blocks are ever planned. Each block's plan takes
-    # a few kB, so there are never more than 16384.
-    length = 1
-    while length < entries.cells and (
-        2 * length * columns <= elements or length * 16384 < entries.cells
-    ):
-        length *= 2
-    return length
+        return job, reference.BLOCK
+    per_cell = frame.shape[0] * frame.shape[2]
+    if not (compact and frame.is_cpu):
+        return job, block_length(entries.cells, per_cell, LARGE_BLOCK)
+    if fused := _fused(job, entries, frame, features):
+        return replace(job, fn=fused, fused=True), block_length(
+            entries.cells, fused.per_cell, FUSED_BLOCK
+        )
+    return job, block_length(entries.cells, per_cell, CPU_BLOCK)
 
 
 def _check_features(entries: Entries, features: Tensor | None) -> None:
@@ -204,10 +214,10 @@ def cellwise(
         raise InputError(f"block must be a whole number of cells, at least 1, not {block!r}")
 
     compact = not entries.portable and modes.plain([frame]) and not modes.transformed()
-    length = block or _block_length(entries, layout, frame, compact)
     job = _Job(fn, dim, layout, frame.dtype, reduce, mask)
-    total, example = (_run_compact if compact else _run_whole)(
-        job, entries, arguments.widened(layout.fold(frame)), length, features, weights
-    )
+    folded = arguments.widened(layout.fold(frame))
+    job, length = (job, block) if block else _prepared(job, entries, folded, features, compact)
+    run = _run_compact if compact else _run_whole
+    total, example = run(job, entries, folded, length, features, weights)
     out = arguments.cast(finished(total, reduce), arguments.result_type(example, reduce))
     return arguments.layout_of("result", example, dim, 0, "cells").unfold(out)

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from wirelap.projection import modes
+from wirelap.projection.blocks import pieces_of
 from wirelap.projection.reducing import Partial
 from wirelap.projection.rowwise import Collector, add_rows, share_of
 
@@ -21,9 +23,11 @@ from wirelap.projection.rowwise import Collector, add_rows, share_of
 Block = Callable[[int, Tensor, Any, Any], tuple[Tensor, Tensor | None, Tensor]]
 
 
-def _parameters(value: Tensor, inputs: Sequence[Tensor | None], since: int) -> list[Tensor] | None:
+def parameters_of(
+    values: Sequence[Tensor], inputs: Sequence[Tensor | None], since: int
+) -> list[Tensor] | None:
     """The other leaves of a graph; or None if it leads into an older graph, or to a hook."""
-    found, seen, nodes = [], set(), [value.grad_fn]
+    found, seen, nodes = [], set(), [get_gradient_edge(x).node for x in values if x.requires_grad]
     while nodes:
         node: Any = nodes.pop()
         if node is None or node in seen:
@@ -74,34 +78,28 @@ class Replay:
             cache_enabled=False,
         )
 
-    def _cut(self, tensors: Sequence[Any], number: int) -> list[Any]:
-        """A block's features and weights."""
-        cells = slice(number * self._length, (number + 1) * self._length)
-        features, weights = tensors[1:3]
-        return [
-            None if features is None else features[cells],
-            None if weights is None else weights[:, cells],
-        ]
-
-    def _run(self, number: int) -> tuple[list[Any], Partial, Tensor]:
-        with torch.no_grad():
-            pieces = [self._inputs[0].index_select(1, self._rows[number])]
-            pieces += self._cut(self._inputs, number)
-        own: list[Any] = [
-            None if piece is None else piece.detach().requires_grad_(whole.requires_grad)
-            for piece, whole in zip(pieces, self._inputs, strict=True)
-        ]
-        with self._autocast():
-            value, tally, example = self._block(number, *own)
-        return own, Partial(value, tally), example
+    def _runs(self, tracked: bool) -> Iterator[tuple[list[Any], Partial, Tensor]]:
+        """Each block's inputs, result and example."""
+        whole: list[Any] = [None if x is None else x.detach() for x in self._inputs]
+        pieces = pieces_of(whole[1], whole[2], self._length)
+        for number, rows in enumerate(self._rows):
+            cut = [whole[0].index_select(1, rows), *next(pieces)]
+            own: list[Any] = [
+                None if piece is None else piece.detach().requires_grad_(source.requires_grad)
+                for piece, source in zip(cut, self._inputs, strict=True)
+            ]
+            with self._autocast(), torch.set_grad_enabled(tracked):
+                value, tally, example = self._block(number, *own)
+            yield own, Partial(value, tally), example
 
     def forward(self, collector: Collector) -> tuple[Partial, Tensor] | None:
         """The result and an example of `fn`'s; or None if the blocks need graphs of their own."""
         parameters: dict[Tensor, None] = {}
-        for number, rows in enumerate(self._rows):
+        runs = self._runs(torch.is_grad_enabled())
+        for rows in self._rows:
             since = modes.nodes_made()
-            own, part, example = self._run(number)
-            if (found := _parameters(part.value, own, since)) is None:
+            own, part, example = next(runs)
+            if (found := parameters_of([part.value], own, since)) is None:
                 return None
             parameters |= dict.fromkeys(found)
             collector.add(rows, part._replace(value=part.value.detach()))
@@ -124,14 +122,14 @@ class Replay:
             for x in (*self._inputs, *parameters)
         ]
         wanted = [i for i, total in enumerate(totals) if total is not None]
+        pieces = pieces_of(totals[1], totals[2], self._length)
         with self._same_random_numbers():
-            for number, rows in enumerate(self._rows):
-                with torch.enable_grad():
-                    own, (value, _), _ = self._run(number)
+            for number, (own, (value, _), _) in enumerate(self._runs(True)):
+                rows = self._rows[number]
+                targets: list[Any] = [None, *next(pieces), *totals[3:]]
                 if not value.requires_grad:
                     continue
                 sources = own + parameters
-                targets: list[Any] = [None, *self._cut(totals, number), *totals[3:]]
                 share = share_of(grad, rows, owners, number)
                 found = torch.autograd.grad(
                     value, [sources[i] for i in wanted], share, allow_unused=True

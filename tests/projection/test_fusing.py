@@ -1,0 +1,289 @@
+import logging
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import wirelap as wl
+from tests.projection import oracle
+from wirelap.projection import cellwise
+from wirelap.projection.fusing.translating import fuse
+
+INDEX = oracle.random_index()
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch, caplog):
+    monkeypatch.setattr(cellwise, "FUSE_CELLS", 2)
+    monkeypatch.setattr(cellwise, "FUSE_ELEMENTS", 1)
+    monkeypatch.setattr(cellwise, "FUSED_BLOCK", 4096)
+    caplog.set_level(logging.INFO, "wirelap")
+    torch.manual_seed(0)
+
+
+def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", tolerance=1e-12):
+    """Check values and gradients against plain indexing; return whether `fn` was fused."""
+    calls = []
+
+    def counted(*args):
+        calls.append(None)
+        return fn(*args)
+
+    proj = wl.Projector.from_cells_chans(INDEX, 23, dim)
+    ours = proj.cellwise(counted, frame.requires_grad_(), reduce, features)
+    planes = [frame.index_select(dim, rows) for rows in INDEX]
+    values = fn(*planes) if features is None else fn(*planes, features)
+
+    def moved(x):
+        return None if x is None else x.movedim(dim, -2).to(ours.dtype)
+
+    values = [moved(x) for x in values] if isinstance(values, tuple) else moved(values)
+    plain = oracle.scatter(INDEX, 23, values, reduce).movedim(-2, dim)
+    leaves = [x for x in (frame, features, *parameters) if x is not None and x.requires_grad]
+    seed = torch.randn_like(plain)
+    actual, expected = (
+        [y, *torch.autograd.grad(y, leaves, seed, materialize_grads=True)] for y in (ours, plain)
+    )
+    for a, e in zip(actual, expected, strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        assert (a - e).double().norm() <= tolerance * max(e.double().norm(), 1)
+    return len(calls) == 1
+
+
+def doubles(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def stacked(*layers):
+    net = nn.Sequential(*layers).double()
+    return lambda u, v, w: net(torch.stack([u, v, w], -1)).squeeze(-1), list(net.parameters())
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        nn.ReLU(inplace=True),
+        nn.LeakyReLU(),
+        nn.ELU(),
+        nn.GELU(),
+        nn.GELU("tanh"),
+        nn.SiLU(),
+        nn.Softplus(),
+        nn.Tanh(),
+        nn.Sigmoid(),
+        nn.ReLU6(),
+        nn.PReLU(),
+        nn.LayerNorm(4),
+        nn.RMSNorm(4),
+        nn.Softmax(-1),
+        nn.LogSoftmax(-1),
+        nn.Dropout().eval(),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_layers(middle, caplog):
+    fn, parameters = stacked(nn.Linear(3, 4), middle, nn.Linear(4, 1))
+    assert compare(fn, doubles(23, 5), parameters), caplog.text
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+def test_convolutions_of_features_in_both_layouts(dim, reduce, caplog):
+    layers = nn.Conv2d(6, 4, 1), nn.BatchNorm2d(4).eval(), nn.Tanh(), nn.Conv2d(4, 3, 1)
+    net = nn.Sequential(*layers).double()
+    frame = doubles(3, 2, 23, 5).movedim(-2, dim)
+    fused = compare(lambda *x: net(torch.cat(x, 1)), frame, net.parameters(), None, dim, reduce)
+    assert fused, caplog.text
+
+
+def test_features_last_with_an_embedding_of_the_cells(caplog):
+    first, second = nn.Linear(2, 3).double(), nn.Linear(9, 2).double()
+
+    def fn(u, v, w, embedding):
+        own = first(embedding).tanh()
+        return second(torch.cat([u, v, w, own.expand(len(u), -1, -1)], -1))
+
+    parameters = [*first.parameters(), *second.parameters()]
+    embedding = doubles(150, 2).requires_grad_()
+    assert compare(fn, doubles(4, 23, 2), parameters, embedding), caplog.text
+
+
+class Sign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.5, 0.5)
+
+
+def overwriting(u, v, w):
+    out = torch.zeros(*u.shape, 2, dtype=u.dtype)
+    out[..., 0] = u.mul_(v)
+    out[..., 1] += w
+    return out.amax(-1)
+
+
+SCALE = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+FORMULAS = {
+    "three results": lambda u, v, w: (v * w, None, u),
+    "step": lambda u, v, w: wl.step(u) * wl.step(v, SCALE) * w,
+    "detached": lambda u, v, w: u * v.detach() + SCALE.exp(),
+    "own backward": lambda u, v, w: Sign.apply(u * SCALE) * v,
+    "in place": overwriting,
+    "chi squared": lambda u, v, w: (-((u - v) ** 2) / (1 + w.abs()) / SCALE**2).exp(),
+    "masks": lambda u, v, w: torch.where((u > 0) & ~(v >= w), u, 2.0) * (w < 1),
+    "least": lambda u, v, w: torch.minimum(u, torch.maximum(v, w)).clamp(-1, 1),
+    "spread": lambda u, v, w: torch.stack([u, v, w]).var(0).add(1).log().rsqrt(),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formulas(name, caplog):
+    assert compare(FORMULAS[name], doubles(2, 23, 20), [SCALE]), caplog.text
+
+
+class ThroughPointers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        out = torch.zeros_like(grad)
+        out.numpy()[:] = 2 * grad.numpy()
+        return out
+
+
+GAIN = torch.ones(20, dtype=torch.float64, requires_grad=True)
+kept = []
+BY_TORCH = {
+    "sum over ticks": lambda u, v, w: u * v.sum((0, -1), keepdim=True),
+    "shift": lambda u, v, w: u.roll(1, -1) * v.flip(0),
+    "gain by tick and sample": lambda u, v, w: u * GAIN * GAIN[:2, None, None],
+    "numpy": lambda u, v, w: u * torch.from_numpy(v.detach().numpy() > 1.5),
+    "hidden backward": lambda u, v, w: ThroughPointers.apply(u) * v,
+    "branch": lambda u, v, w: u * v if (w < 100).all() else u,
+    "no rule": lambda u, v, w: (u * v).sin(),
+    "integers": lambda u, v, w: u * (3 * v).long(),
+    "keeps a tensor": lambda u, v, w: kept.append(u.detach()) or u * v,
+}
+
+
+@pytest.mark.parametrize("name", BY_TORCH)
+def test_what_cannot_be_fused_is_run_by_torch(name, caplog):
+    assert not compare(BY_TORCH[name], doubles(2, 23, 20), [GAIN])
+    assert "does not fuse" in caplog.text
+
+
+def test_a_short_axis_may_be_mixed_freely(caplog):
+    assert compare(lambda u, v, w: (u * v.flip(-1)).softmax(-1) * w, doubles(23, 3)), caplog.text
+
+
+def test_random_numbers_are_not_frozen():
+    examples = [torch.ones(2, 3)] * 3
+    assert fuse(lambda u, v, w: u + torch.rand(()), examples, -2) is None
+    assert fuse(lambda u, v, w: functional.dropout(u), examples, -2) is None
+    noise = np.random.default_rng(0).random
+    assert (
+        fuse(lambda u, v, w: u + torch.from_numpy(noise((2, 1), np.float32)), examples, -2) is None
+    )
+
+
+def test_new_values_of_parameters_and_closures_are_used():
+    for gain in (2.0, 3.0):
+        fn, parameters = stacked(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 1))
+        assert compare(lambda *x, fn=fn, gain=gain: gain * fn(*x), doubles(23, 5), parameters)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_narrow_types(dtype, caplog):
+    net = nn.Sequential(nn.Linear(3, 4), nn.SiLU(), nn.Linear(4, 1)).to(dtype)
+
+    def fn(*planes):
+        return net(torch.stack(planes, -1))[..., 0]
+
+    frame, tolerance = torch.randn(23, 5, dtype=dtype), 30 * torch.finfo(dtype).eps
+    assert compare(fn, frame, net.parameters(), tolerance=tolerance), caplog.text
+
+
+def test_autocast_and_casts_round_as_torch_does(caplog):
+    net = nn.Linear(3, 1)
+
+    def fn(*planes):
+        return net(torch.stack(planes, -1))[..., 0]
+
+    with torch.autocast("cpu"):
+        assert compare(fn, torch.randn(23, 5), net.parameters(), tolerance=0.02), caplog.text
+    planes = [100 * torch.randn(50, 3)] * 3
+    fused = fuse(lambda u, v, w: u.half().float() - v.bfloat16(), [x[:2] for x in planes], -2)
+    assert torch.equal(fused(*planes), planes[0].half().float() - planes[0].bfloat16())
+
+
+def test_inside_a_checkpoint_and_in_inference_mode(caplog):
+    fn, _ = stacked(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1))
+    proj, frame = wl.Projector.from_cells_chans(INDEX, 23), doubles(23, 5).requires_grad_()
+    plain = proj.cellwise(fn, frame, block=32)
+    out = checkpoint(proj.cellwise, fn, frame, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), frame) for y in (out, plain)))
+    with torch.inference_mode():
+        torch.testing.assert_close(proj.cellwise(fn, frame.clone()), plain)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu"])
+def test_functions_over_their_whole_range(name, dtype):
+    info, function = torch.finfo(dtype), getattr(torch, name)
+    sizes = torch.logspace(
+        math.log10(info.tiny) - 5, math.log10(info.max) - 0.1, 2000, dtype=torch.float64
+    )
+    sizes = torch.cat([sizes, torch.linspace(0, 8, 2001), torch.linspace(80, 750, 2000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])]).to(dtype)[:, None]
+    fused = fuse(lambda u, v, w: function(u), [x[:2]] * 3, -2)
+    exact = function(x.double()).to(dtype)
+    torch.testing.assert_close(
+        fused(x, x, x), exact, rtol=16 * info.eps, atol=info.tiny, equal_nan=True
+    )
+
+
+UNARY = [torch.tanh, torch.relu, torch.square, torch.neg, torch.detach, torch.clone, SCALE.mul]
+UNARY += [lambda x, axis=axis: x.flip(axis) for axis in (0, 1, 3)]
+UNARY += [lambda x, axis=axis: x.mean(axis, keepdim=True).expand_as(x) for axis in (0, 1, 3)]
+UNARY += [lambda x: x.transpose(0, 1), lambda x: x[:1].expand_as(x), lambda x: x * GAIN[:3]]
+EXPRESSIONS = st.recursive(
+    st.integers(0, 2),
+    lambda inner: (
+        st.tuples(st.sampled_from(UNARY), inner)
+        | st.tuples(st.sampled_from([torch.add, torch.sub, torch.mul]), inner, inner)
+    ),
+    max_leaves=5,
+)
+
+
+def evaluated(expression, planes):
+    if isinstance(expression, int):
+        return planes[expression]
+    return expression[0](*(evaluated(inner, planes) for inner in expression[1:]))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(EXPRESSIONS)
+def test_any_expression_is_right_whether_or_not_it_is_fused(expression):
+    compare(lambda *x: evaluated(expression, x) * x[0], doubles(2, 2, 23, 3), [SCALE, GAIN])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+def test_cell_features_keep_their_precision(dtype):
+    features = (2**30 + torch.arange(150)[:, None]).to(dtype)
+
+    def fn(u, v, w, number):
+        return u * (number > 2**30 + 70)
+
+    assert not compare(fn, torch.randn(23, 5), (), features, tolerance=1e-5)

@@ -1,0 +1,157 @@
+"""Compiling and running a list of steps, on as many columns at a time as fill a register."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from torch import Tensor
+
+from wirelap.projection.backends.compiling import cpu_features
+from wirelap.projection.backends.cpu import threads
+from wirelap.projection.backends.cpu.access import narrowed, widened
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
+from wirelap.projection.backends.cpu.simd import constant, exponential, operation, retyped, splat
+from wirelap.projection.fusing.program import Code
+
+LANES = 16 if "+avx512f" in cpu_features() else 8
+
+
+def _intrinsic(name: str, builder: Any, *operands: Any) -> Any:
+    kind = operands[0].type
+    signature = ir.FunctionType(kind, [kind] * len(operands))
+    name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _compare(symbol: str, builder: Any, a: Any, b: Any) -> Any:
+    compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+    return builder.select(compare(symbol, a, b), constant(a.type, 1.0), constant(a.type, 0.0))
+
+
+def _where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_unordered("!=", condition, constant(a.type, 0.0)), a, b)
+
+
+def _field(exponent: bool, builder: Any, x: Any) -> Any:
+    """The e or the m of a positive, normal x = m 2^e, with m in [1, 2)."""
+    width, digits, bias = (32, 23, 127) if x.type.element == ir.FloatType() else (64, 52, 1023)
+    bits = builder.bitcast(x, retyped(ir.IntType(width), x))
+    if exponent:
+        biased = builder.lshr(bits, constant(bits.type, digits))
+        return builder.sitofp(builder.sub(biased, constant(bits.type, bias)), x.type)
+    fraction = builder.and_(bits, constant(bits.type, 2**digits - 1))
+    return builder.bitcast(builder.or_(fraction, constant(bits.type, bias << digits)), x.type)
+
+
+_STEPS: dict[str, Callable[..., Any]] = {
+    "add": lambda builder, a, b: builder.fadd(a, b, flags=["contract"]),
+    "mul": lambda builder, a, b: builder.fmul(a, b, flags=["contract"]),
+    "div": ir.IRBuilder.fdiv,
+    "neg": ir.IRBuilder.fneg,
+    "abs": partial(_intrinsic, "fabs"),
+    "sqrt": partial(_intrinsic, "sqrt"),
+    "copysign": partial(_intrinsic, "copysign"),
+    "exp": exponential,
+    "exponent": partial(_field, True),
+    "mantissa": partial(_field, False),
+    "where": _where,
+    **{symbol: partial(_compare, symbol) for symbol in ("<", "<=", "==", "!=")},
+    "float16": lambda builder, x: widened(builder, narrowed(builder, x, False), False),
+    "bfloat16": lambda builder, x: widened(builder, narrowed(builder, x, True), True),
+}
+
+
+def _places(steps: Sequence[int]) -> dict[int, list[int]]:
+    places = defaultdict(list)
+    for place, step in enumerate(steps):
+        places[step].append(place)
+    return places
+
+
+def _emitter(code: Code, inputs: int) -> Any:
+    stored, summed = _places(code.stored), _places(code.summed)
+
+    @operation(lambda *_: types.void)
+    def steps(context: Any, builder: Any, call: Any, *arguments: Any) -> None:
+        rows, constants, sums = (
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(call.args[:3], arguments, strict=False)
+        )
+        real = sums.type.pointee
+        vector = ir.VectorType(real, LANES)
+        values: list[Any] = []
+
+        def element(array: Any, index: int) -> Any:
+            return builder.gep(array, [cgutils.intp_t(index)])
+
+        def lanes_of(row: int) -> Any:
+            start = builder.inttoptr(builder.load(element(rows, row)), real.as_pointer())
+            return builder.bitcast(builder.gep(start, [arguments[3]]), vector.as_pointer())
+
+        for number, (name, operands) in enumerate(code.steps):
+            if name == "zero":
+                value = constant(vector, 0.0)
+            elif name == "input":
+                value = builder.load(lanes_of(operands[0]), align=1)
+            elif name == "constant":
+                value = splat(builder, builder.load(element(constants, operands[0])), vector)
+            else:
+                value = _STEPS[name](builder, *(values[operand] for operand in operands))
+            values.append(value)
+            for row in stored[number]:
+                builder.store(value, lanes_of(inputs + row), align=1)
+            for row in summed[number]:
+                total = builder.bitcast(element(sums, row * LANES), vector.as_pointer())
+                added = _STEPS["add"](builder, builder.load(total, align=1), value)
+                builder.store(added, total, align=1)
+
+    return steps
+
+
+@lru_cache(maxsize=64)
+def _kernel(code: Code, inputs: int) -> Any:
+    steps = _emitter(code, inputs)
+
+    @numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)
+    def run_steps(rows: Array, constants: Array, sums: Array, first: int, last: int) -> None:
+        for group in range(first, last):
+            steps(rows, constants, sums, group * LANES)
+
+    return run_steps
+
+
+def _run_whole(code: Code, constants: Array, rows: list[Array], groups: int) -> Array:
+    """Run whole groups of lanes, on input rows and then output rows. Return each lane's sums."""
+    function = _kernel(code, len(rows) - len(code.stored))
+    addresses = np.array([row.ctypes.data for row in rows], np.int64)
+    parts = threads.ranges(groups, threads.threads_for(groups * LANES * len(code.steps)))
+    # The threads' sums lie a cache line apart.
+    sums = aligned(len(parts) * (len(code.summed) + 2) * LANES, constants.dtype).reshape(
+        len(parts), -1
+    )
+    sums.fill(0)
+    threads.run(lambda i: function(addresses, constants, sums[i], *parts[i]), range(len(parts)))
+    return np.sum(sums, 0, np.float64).reshape(-1, LANES)[:-2]
+
+
+def run(code: Code, values: Sequence[float], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs are (rows, columns). Return the stored results in that form, and the float64 sums."""
+    real, columns = NUMPY[inputs[0].dtype], inputs[0].shape[1]
+    constants = torch.tensor(values, dtype=inputs[0].dtype).numpy()
+    out = aligned(len(code.stored) * columns, real).reshape(-1, columns)
+    rows = [row for x in inputs for row in x.detach().contiguous().numpy()] + list(out)
+    groups, rest = divmod(columns, LANES)
+    sums = _run_whole(code, constants, rows, groups).sum(1)
+    if rest:
+        padded = np.zeros((len(rows), LANES), real)
+        padded[:, :rest] = [row[-rest:] for row in rows]
+        sums += _run_whole(code, constants, list(padded), 1)[:, :rest].sum(1)
+        out[:, -rest:] = padded[len(rows) - len(out) :, :rest]
+    return torch.from_numpy(out), torch.from_numpy(sums)

@@ -1,0 +1,44 @@
+"""How `cellwise` cuts the cells into blocks."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wirelap.projection.plan import Plan, planned
+
+# Each block's plan takes a few kB.
+MOST = 16384
+
+
+def block_length(cells: int, per_cell: int, elements: int) -> int:
+    """The cells that have up to `elements`: a power of two, so that few sets are ever planned."""
+    length = 1
+    while length < cells and (2 * length * max(1, per_cell) <= elements or length * MOST < cells):
+        length *= 2
+    return length
+
+
+def _renumbered(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    if size > index.numel():
+        rows, local = index.unique(return_inverse=True)
+        return rows.long(), local
+    used = index.flatten().bincount(minlength=size) > 0  # which is faster than a sort
+    places = used.cumsum(0, dtype=torch.int32) - 1
+    return used.nonzero()[:, 0], places.index_select(0, index.flatten()).view_as(index)
+
+
+def compact_blocks(plan: Plan, length: int) -> list[tuple[Tensor, Plan]]:
+    """For each block of cells, the rows that it touches and its index into those."""
+    pieces = (_renumbered(piece.int(), plan.size) for piece in plan.index.split(length, 1))
+    return [(rows, planned(local, len(rows))) for rows, local in pieces]
+
+
+def pieces_of(features: Tensor | None, weights: Tensor | None, length: int) -> Iterator[list[Any]]:
+    """Each block's features and weights."""
+    # One split, because the backward of each separate slice would fill a whole tensor.
+    split = [None if x is None else x.split(length, d) for d, x in enumerate((features, weights))]
+    for number in count():
+        yield [None if pieces is None else pieces[number] for pieces in split]

@@ -1,0 +1,72 @@
+"""One recorded run of a function and of its backward, on a few cells."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wirelap.projection import modes
+from wirelap.projection.arguments import FLOATS, Values
+from wirelap.projection.fusing.program import Unfusable, require
+from wirelap.projection.fusing.tape import Call, recording
+from wirelap.projection.replay import parameters_of
+
+
+class Probe(NamedTuple):
+    arguments: list[Tensor]
+    parameters: list[Tensor]
+    given: list[bool] | None  # which planes have a result; None if they share one
+    results: list[Tensor]
+    seeds: list[Tensor]  # the gradients that were given to the results
+    gradients: list[Tensor | None]  # of the arguments, then of the parameters
+    forward: list[Call]
+    backward: list[Call]
+
+
+def _listed(values: Values) -> list[Tensor]:
+    items = [x for x in values if x is not None] if isinstance(values, list | tuple) else [values]
+    tensors = [x for x in items if isinstance(x, Tensor) and x.dtype in FLOATS and x.numel()]
+    alike = len(tensors) == len(items) and len({(x.shape, x.dtype) for x in tensors}) == 1
+    require(alike, "its results are not alike")
+    return tensors
+
+
+def _gradients(
+    results: list[Tensor], sources: list[Tensor], seeds: list[Tensor]
+) -> list[Tensor | None]:
+    live = [i for i, result in enumerate(results) if result.requires_grad]
+    if not live:
+        return [None] * len(sources)
+    wanted = [source for source in sources if source.requires_grad]
+    outputs, grads = [results[i] for i in live], [seeds[i] for i in live]
+    found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
+    return [next(found) if source.requires_grad else None for source in sources]
+
+
+def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
+    arguments = [x.detach().clone().requires_grad_(x.requires_grad) for x in examples]
+    since = modes.nodes_made()
+    with recording() as forward:
+        values = fn(*(x.clone() for x in arguments))  # which it may change in place
+    results = _listed(values)
+    if (parameters := parameters_of(results, arguments, since)) is None:
+        raise Unfusable("it uses a tensor from a larger graph, or a parameter with a hook")
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.empty_like(x).normal_(generator=generator) for x in results]
+    with torch.autocast("cpu", enabled=False), recording() as backward:
+        gradients = _gradients(results, [*arguments, *parameters], seeds)
+    given = [x is not None for x in values] if isinstance(values, list | tuple) else None
+    return Probe(arguments, parameters, given, results, seeds, gradients, forward, backward)
+
+
+def check_against(probe: Probe, fn: Callable[..., Values]) -> None:
+    """Require that another function gives the same. A tape misses what is done through pointers."""
+    results = _listed(fn(*probe.arguments))
+    gradients = _gradients(results, [*probe.arguments, *probe.parameters], probe.seeds)
+    narrow = torch.is_autocast_enabled("cpu") or probe.arguments[0].itemsize == 2
+    for a, b in zip([*results, *gradients], [*probe.results, *probe.gradients], strict=True):
+        if a is not None and b is not None:
+            slack = (0.1 if narrow else 0.01) * b.detach().nan_to_num(0, 0, 0).abs().max().item()
+            same = a.allclose(b, rtol=0, atol=slack + 1e-6, equal_nan=True)
+            require(same, "it does more than its operators show")

@@ -1,0 +1,79 @@
+"""The arithmetic of one column, as a list of steps on single numbers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# An operation's name and the steps that it takes; or "input" or "constant", and which one.
+Step = tuple[str, tuple[int, ...]]
+
+ZERO, UNSET = 0, 1
+# Beyond this, compiling takes long, and the layers are wide enough for torch's matrix products.
+LONGEST = 8000
+
+
+class Unfusable(Exception):
+    """The function must be run by torch; the message says why."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Unfusable(otherwise)
+
+
+class Code(NamedTuple):
+    """Steps with no values in them, so that one kernel serves while the parameters change."""
+
+    steps: tuple[Step, ...]
+    stored: tuple[int, ...]  # the steps whose results are wanted for each column
+    summed: tuple[int, ...]  # and those that are added up over the columns
+
+
+class Program:
+    """Each distinct step is listed once, after those that it takes. True is 1 and false is 0."""
+
+    def __init__(self, double: bool) -> None:
+        self.double = double
+        self._steps: list[Step] = []
+        self._numbers: dict[Step, int] = {}
+        self._values: list[float] = []
+        self._literals: dict[str, int] = {(0.0).hex(): self.step("zero")}
+        self.step("unset")
+
+    def step(self, name: str, *operands: int) -> int:
+        if name == "add" and ZERO in operands:
+            return max(operands)
+        if (name, operands) not in self._numbers:
+            require(len(self._steps) < LONGEST, "it has too much arithmetic")
+            self._numbers[name, operands] = len(self._steps)
+            self._steps.append((name, operands))
+        return self._numbers[name, operands]
+
+    def constant(self, value: float) -> int:
+        """A step of its own, even if another has the same value."""
+        self._values.append(value)
+        return self.step("constant", len(self._values) - 1)
+
+    def literal(self, value: float) -> int:
+        if value.hex() not in self._literals:
+            self._literals[value.hex()] = self.constant(value)
+        return self._literals[value.hex()]
+
+    def extract(self, stored: Sequence[int], summed: Sequence[int]) -> tuple[Code, list[float]]:
+        """The steps that those results need, and the values of their constants."""
+        needed = {*stored, *summed}
+        for number, (name, operands) in reversed(list(enumerate(self._steps))):
+            if number in needed and name not in ("input", "constant"):
+                needed.update(operands)
+        require(UNSET not in needed, "it reads memory that torch has not written")
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        steps: list[Step] = []
+        values: list[float] = []
+        for name, operands in (self._steps[old] for old in renumbered):
+            if name == "constant":
+                values.append(self._values[operands[0]])
+                operands = (len(values) - 1,)
+            elif name != "input":
+                operands = tuple(renumbered[operand] for operand in operands)
+            steps.append((name, operands))
+        results = (tuple(renumbered[old] for old in group) for group in (stored, summed))
+        return Code(tuple(steps), *results), values

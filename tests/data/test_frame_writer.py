@@ -1,7 +1,4 @@
-import bz2
-import gzip
 import io
-import lzma
 import tarfile
 from dataclasses import replace
 
@@ -49,16 +46,15 @@ def test_an_archive_is_as_wire_cell_reads_it(tmp_path):
     assert idents == ["3.npy"] * 7 + ["4.npy"] * 7
 
 
-@pytest.mark.parametrize("codec", [gzip, bz2, lzma])
-def test_an_archive_compressed_in_pieces_is_the_plain_one(codec, tmp_path, monkeypatch):
-    monkeypatch.setattr("wirelap.data.frame_archive_writers._PIECE_BYTES", 1023)
-    frames = [frame(3, ticks=300), frame(4, ticks=300)]
-    path = tmp_path / f"out.tar.{ {gzip: 'gz', bz2: 'bz2', lzma: 'xz'}[codec] }"
-    for name in (path, tmp_path / "out.tar"):
-        write_frames(name, frames)
-    assert codec.decompress(path.read_bytes()) == (tmp_path / "out.tar").read_bytes()
-    read = wl.read_frames(path, TAGS, frames[0].channel_ids)
-    np.testing.assert_equal(list(map(vars, read)), list(map(vars, frames)))
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz"])
+def test_a_large_archive_can_be_read_as_a_stream(codec, tmp_path):
+    written = frame(ticks=100_000)
+    written.data[..., 10:] = 0
+    write_frames(path := tmp_path / f"out.tar.{codec}", [written])
+    with tarfile.open(path, "r|*") as archive:
+        assert (
+            sum(len(archive.extractfile(member).read()) for member in archive) > written.data.nbytes
+        )
 
 
 def test_hdf5_is_in_wire_cells_layout(tmp_path):

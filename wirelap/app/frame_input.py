@@ -66,8 +66,8 @@ class FrameInput:
     ) -> Iterator[Iterator[Event]]:
         """Start reading now, one event ahead: the first is decompressed while torch is imported."""
         ids = self.cells.channel_ids
-        rows = {"ascending": np.sort(ids), "map": ids}.get(row_order or "")
-        if row_order and rows is None:
+        rows = ids if row_order else None
+        if row_order and row_order != "map":
             rows = named_order(row_order, ids, self.cells.planes)
         frames = read_frames(
             self.path, tag, ids, ticks, ident=ident, orientation=orientation, rows=rows

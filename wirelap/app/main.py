@@ -22,5 +22,8 @@ def main() -> None:
     try:
         app(prog_name="wirelap")
     except (InputError, OSError) as error:
-        print(f"wirelap: {printable(str(error))}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print(f"wirelap: {printable(message)}", file=sys.stderr)
         sys.exit(2)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from wirelap.app.progress import progress
 from wirelap.app.terminal import printable
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.files import check_output, replacing
 from wirelap.geometry import CellMap, write_wires
 from wirelap.geometry.building import map_detector
 from wirelap.geometry.cells import Definition
 from wirelap.geometry.sources import open_detector
-from wirelap.geometry.wires import Anodes, naming
+from wirelap.geometry.wires import Anodes
 
 _MAPS = (".h5", ".hdf5", ".hdf")
 _TENSORS = (".pt", ".pth")

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wirelap.errors import InputError
-from wirelap.geometry.wires import naming
+from wirelap.errors import InputError, naming
 
 MAX_ARRAY_BYTES = 8 * 2**30
 

@@ -56,7 +56,9 @@ def read_frames(
     window = None
     if ticks is not None:
         ends = whole_numbers(ticks, "ticks").tolist()
-        if len(ends) != 2 or not -(2**32) <= ends[0] <= ends[1] <= 2**32:
+        if any(abs(end) > 2**32 for end in ends):
+            raise InputError(f"ticks must lie within {2**32:,} of 0, not at {ticks}")
+        if len(ends) != 2 or ends[0] > ends[1]:
             raise InputError(f"ticks must be (first tick, end tick) in that order, not {ticks}")
         window = range(*ends)
     stored_rows = None if rows is None else whole_numbers(rows, "rows")

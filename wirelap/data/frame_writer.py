@@ -1,8 +1,5 @@
 """Writing frames in Wire-Cell's layouts."""
 
-import bz2
-import gzip
-import lzma
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -18,20 +15,19 @@ from wirelap.data.frame_alignment import parse_tickinfo, whole_numbers
 from wirelap.data.frame_archive_writers import write_tar, write_zip
 from wirelap.data.frame_events import DEAD_MASK, IDENT_PATTERN, Key, NamedArrays, check_array
 from wirelap.data.frame_hdf5 import write_hdf5
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.files import replacing
-from wirelap.geometry.wires import naming
 
 # Frames are mostly zeros, so the fastest level of each compressor does nearly as well as the best.
-_write_tgz = partial(write_tar, compress=partial(gzip.compress, compresslevel=1, mtime=0))
+_write_tgz = partial(write_tar, mode="w:gz", compresslevel=1)
 _WRITERS: dict[str, Callable[[Path, NamedArrays], None]] = {
     ".h5": write_hdf5,
     ".hdf5": write_hdf5,
     ".tar": write_tar,
     ".tar.gz": _write_tgz,
     ".tgz": _write_tgz,
-    ".tar.bz2": partial(write_tar, compress=partial(bz2.compress, compresslevel=1)),
-    ".tar.xz": partial(write_tar, compress=partial(lzma.compress, preset=0)),
+    ".tar.bz2": partial(write_tar, mode="w:bz2", compresslevel=1),
+    ".tar.xz": partial(write_tar, mode="w:xz", preset=0),
     ".zip": write_zip,
     ".npz": write_zip,
 }

@@ -3,13 +3,13 @@
 import numpy as np
 
 from wirelap.configs.reading import suggestion
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.cells import FINDERS, Definition, estimate_cells, find_cells
 from wirelap.geometry.limits import check_cells
 from wirelap.geometry.rows import list_channels, rows_of
 from wirelap.geometry.sources import Detector, Source, describe, open_detector
-from wirelap.geometry.wires import Anodes, naming
+from wirelap.geometry.wires import Anodes
 
 
 def build(

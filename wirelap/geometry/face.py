@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from wirelap.configs import PLANES
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.strips import Strips, find_strips
-from wirelap.geometry.wires import Bools, FaceWires, Floats, Wires, by_anode, naming
+from wirelap.geometry.wires import Bools, FaceWires, Floats, Wires, by_anode
 
 _PARALLEL = 1e-3  # the sine of the least angle between two planes
 _FLAT = 1e-2  # a plane's thickness over its size

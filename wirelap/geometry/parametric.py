@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from wirelap.configs import PLANES, AnodeConfig, DetectorConfig, PlaneConfig
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.drawing import Grid, check_crossings, wrap
 from wirelap.geometry.limits import check_wires
-from wirelap.geometry.wires import FaceWires, Ints, Wires, naming
+from wirelap.geometry.wires import FaceWires, Ints, Wires
 
 _DEPTHS = (15.0, 10.0, 5.0)  # mm from the anode's position to U, V and W, unless given
 

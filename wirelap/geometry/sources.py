@@ -9,11 +9,11 @@ import numpy as np
 
 from wirelap.configs import DetectorConfig, detector_presets, read_detector, resolve
 from wirelap.configs.reading import suggestion
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.face import Face, measure_faces
 from wirelap.geometry.parametric import draw_detector
 from wirelap.geometry.variants import vary
-from wirelap.geometry.wires import Anodes, FaceWires, choose_anodes, naming
+from wirelap.geometry.wires import Anodes, FaceWires, choose_anodes
 from wirelap.geometry.wires_file import MM_IN, find_file, read_wires
 
 Source = str | os.PathLike[str] | DetectorConfig

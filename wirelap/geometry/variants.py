@@ -6,12 +6,12 @@ from itertools import groupby
 import numpy as np
 
 from wirelap.configs import PLANES, DetectorConfig
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.drawing import Grid, check_crossings, wrap
 from wirelap.geometry.face import Face, measure_faces
 from wirelap.geometry.limits import check_wires
 from wirelap.geometry.renumbering import Redrawn, renumber
-from wirelap.geometry.wires import FaceWires, Floats, Wires, choose_anodes, naming
+from wirelap.geometry.wires import FaceWires, Floats, Wires, choose_anodes
 
 _REDRAWING = {"pitch", "angle", "height", "width", "count"}
 _MOVING = {"offset", "shift", "depth"}

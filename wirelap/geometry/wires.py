@@ -1,7 +1,6 @@
 """The wire model: every source of a detector is read into a list of `FaceWires`."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -35,15 +34,6 @@ class FaceWires:
 
     def __str__(self) -> str:
         return f"anode {self.anode}, face {self.ident}"
-
-
-@contextmanager
-def naming(place: object) -> Iterator[None]:
-    """Put `place` in front of any complaint about the input."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def by_anode(faces: list[FaceWires]) -> dict[Any, list[FaceWires]]:

@@ -122,15 +122,28 @@ def test_block_must_be_a_count(block):
         projector().cellwise(lambda u, v, w: u, torch.randn(23, 4), block=block)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scale, x):
+        ctx.save_for_backward(scale, x)
+        return scale * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        scale, x = ctx.saved_tensors
+        return (grad * x).sum(), grad * scale
+
+
 @pytest.mark.parametrize("reduce", ["sum", "amax"])
-@pytest.mark.parametrize("kind", ["leaf", "derived", "hooked"])
+@pytest.mark.parametrize("kind", ["leaf", "derived", "hooked", "custom"])
 def test_closure_tensors_that_also_feed_the_frame(reduce, kind):
     def run(cellwise):
         def call(frame, scale):
             if kind == "hooked":
                 scale.register_hook(lambda grad: 2 * grad)
-            shift = scale.sin() if kind == "derived" else 1
-            return cellwise(lambda u, v, w: scale * u * v + shift * w, frame * scale)
+            shift = scale.sin() if kind in ("derived", "custom") else 1
+            times = Product.apply if kind == "custom" else torch.mul
+            return cellwise(lambda u, v, w: scale * u * v + times(shift, w), frame * scale)
 
         return call
 
@@ -148,7 +161,8 @@ def test_closure_tensors_that_also_feed_the_frame(reduce, kind):
 def test_graph_does_not_grow_with_the_blocks():
     def nodes(block):
         frame = torch.rand(23, 4, requires_grad=True)
-        found = [projector().cellwise(lambda u, v, w: u * v * w, frame, block=block).grad_fn]
+        gain = frame.mean()
+        found = [projector().cellwise(lambda u, v, w: gain * u * v, frame, block=block).grad_fn]
         for node in found:
             found += [
                 earlier for earlier, _ in node.next_functions if earlier and earlier not in found

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
 from tests.projection import oracle
-from wirelap.projection import cellwise
+from wirelap.projection.cellwise import blocks, compact
 from wirelap.projection.fusing.translating import fuse
 
 INDEX = oracle.random_index()
@@ -20,9 +20,9 @@ INDEX = oracle.random_index()
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch, caplog):
-    monkeypatch.setattr(cellwise, "FUSE_CELLS", 2)
-    monkeypatch.setattr(cellwise, "FUSE_ELEMENTS", 1)
-    monkeypatch.setattr(cellwise, "FUSED_BLOCK", 4096)
+    monkeypatch.setattr(compact, "FUSE_CELLS", 2)
+    monkeypatch.setattr(compact, "FUSE_ELEMENTS", 1)
+    monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
     caplog.set_level(logging.INFO, "wirelap")
     torch.manual_seed(0)
 
@@ -184,6 +184,20 @@ def test_what_cannot_be_fused_is_run_by_torch(name, caplog):
 
 def test_a_short_axis_may_be_mixed_freely(caplog):
     assert compare(lambda u, v, w: (u * v.flip(-1)).softmax(-1) * w, doubles(23, 3)), caplog.text
+
+
+def test_a_closure_over_a_tensor_with_a_history():
+    proj, frame = wl.Projector.from_cells_chans(INDEX, 23), doubles(23, 100)
+    width, calls = SCALE.exp(), []
+
+    def fn(u, v, w):
+        calls.append(None)
+        return (u * v * SCALE / width).tanh()
+
+    (ours,) = torch.autograd.grad(proj.cellwise(fn, frame).sum(), SCALE, retain_graph=True)
+    assert len(calls) < 5  # the blocks are more
+    plain = oracle.scatter(INDEX, 23, fn(*oracle.gather(INDEX, frame)))
+    torch.testing.assert_close(ours, torch.autograd.grad(plain.sum(), SCALE)[0])
 
 
 def test_random_numbers_are_not_frozen():

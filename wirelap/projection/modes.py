@@ -1,6 +1,7 @@
 """Which of torch's transforms are watching a call. All use of torch's private flags is here."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,3 +48,8 @@ def plain(arguments: Iterable[object]) -> bool:
 def nodes_made() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return int(torch._C._autograd._get_sequence_nr())
+
+
+def older(node: Any, since: int) -> bool:
+    """Whether an autograd node was made before `nodes_made` gave `since`."""
+    return bool(node._sequence_nr() < since)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from wirelap.projection import modes
 from wirelap.projection.arguments import FLOATS, Values
+from wirelap.projection.cellwise.replay import parameters_of
 from wirelap.projection.fusing.program import Unfusable, require
 from wirelap.projection.fusing.tape import Call, recording
-from wirelap.projection.replay import parameters_of
 
 
 class Probe(NamedTuple):

@@ -15,9 +15,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from wirelap.projection import modes
-from wirelap.projection.blocks import pieces_of
+from wirelap.projection.cellwise.blocks import pieces_of
+from wirelap.projection.cellwise.job import Outcome
+from wirelap.projection.cellwise.rowwise import Collector, add_rows, share_of
 from wirelap.projection.reducing import Partial
-from wirelap.projection.rowwise import Collector, add_rows, share_of
 
 # Takes a block's number, its rows of the frame, its features and its weights.
 Block = Callable[[int, Tensor, Any, Any], tuple[Tensor, Tensor | None, Tensor]]
@@ -38,7 +39,7 @@ def parameters_of(
                 return None
             if all(node.variable is not own for own in inputs):
                 found.append(node.variable)
-        elif node._sequence_nr() < since:
+        elif modes.older(node, since):
             return None
         nodes += [earlier for earlier, _ in node.next_functions]
     return found
@@ -92,8 +93,8 @@ class Replay:
                 value, tally, example = self._block(number, *own)
             yield own, Partial(value, tally), example
 
-    def forward(self, collector: Collector) -> tuple[Partial, Tensor] | None:
-        """The result and an example of `fn`'s; or None if the blocks need graphs of their own."""
+    def forward(self, collector: Collector, original: Callable[[Tensor], Tensor]) -> Outcome | None:
+        """None if the blocks lead into an older graph. `original` gets each leaf's gradient."""
         parameters: dict[Tensor, None] = {}
         runs = self._runs(torch.is_grad_enabled())
         for rows in self._rows:
@@ -105,7 +106,8 @@ class Replay:
             collector.add(rows, part._replace(value=part.value.detach()))
         backward = partial(self._backward, list(parameters), collector.owners)
         value, tally = collector.total
-        return Partial(_Attach.apply(backward, value, *self._inputs, *parameters), tally), example
+        value = _Attach.apply(backward, value, *self._inputs, *map(original, parameters))
+        return Partial(value, tally), example
 
     @contextmanager
     def _same_random_numbers(self) -> Iterator[None]:

@@ -1,0 +1,94 @@
+"""Blocks that each touch their own rows only, so that small ones cost no more than large."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from wirelap.projection.cellwise import blocks, heap
+from wirelap.projection.cellwise.job import Job, Outcome, recomputed
+from wirelap.projection.cellwise.norms import NoBatchNorm
+from wirelap.projection.cellwise.replay import Block, Replay
+from wirelap.projection.cellwise.rowwise import Collector, borrow
+from wirelap.projection.cellwise.stand_ins import StandIns
+from wirelap.projection.plan import plan_of
+from wirelap.projection.reducing import Partial
+
+if TYPE_CHECKING:
+    from wirelap.projection.fusing.fused import Fused
+
+# Fusing costs about 10 ms a call, and as much as some hundred cells; smaller jobs do without.
+FUSE_CELLS, FUSE_ELEMENTS = 1024, 2**21
+# Elements of one plane after which the heap's holes are given back.
+RELEASE = 2**22
+
+
+def _fused(job: Job) -> "Fused | None":
+    cells, frame = job.entries.cells, job.frame
+    if job.block or not frame.is_cpu or cells < FUSE_CELLS or cells * job.per_cell < FUSE_ELEMENTS:
+        return None
+    from wirelap.projection.fusing.translating import fuse  # which imports Numba, slowly
+
+    # Two bright cells, since on zeros a wrong kernel might agree with `fn`.
+    stride = cells // FUSE_CELLS
+    rows, brightness = job.entries.rows[:, ::stride].long(), frame.detach().abs().sum((0, 2))
+    chosen = brightness[rows].prod(0).topk(2).indices
+    examples = [job.layout.unfold(frame[:, plane].to(job.dtype)) for plane in rows[:, chosen]]
+    if job.features is not None:
+        examples.append(job.features[chosen * stride])
+    with NoBatchNorm():
+        return fuse(job.fn, examples, job.dim)
+
+
+def _cut(job: Job, fused: "Fused | None") -> tuple[Block, list[Tensor], int]:
+    """A function that runs any one block, each block's rows, and the blocks' length."""
+    entries, on_cpu = job.entries, job.frame.is_cpu
+    if fused:
+        job = replace(job, fn=fused)
+        length = blocks.block_length(entries.cells, fused.per_cell, blocks.FUSED_BLOCK)
+    else:
+        elements = blocks.CPU_BLOCK if on_cpu else blocks.LARGE_BLOCK
+        length = job.block or blocks.block_length(entries.cells, job.per_cell, elements)
+    plans = plan_of(entries.rows, entries.span).derived(blocks.compact_blocks, length)
+    period = max(1, RELEASE // max(1, length * job.per_cell))
+
+    def block(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+        if on_cpu and not fused and number % period == period - 1:
+            heap.release()
+        with NoBatchNorm() if number == 0 else nullcontext():
+            return job.run(plans[number][1].entries, number * length, local, *rest)
+
+    return block, [rows for rows, _ in plans], length
+
+
+def _replayed(job: Job, original: Callable[[Tensor], Tensor]) -> Outcome | None:
+    replay = Replay(*_cut(job, _fused(job)), (job.frame, job.features, job.weights))
+    return replay.forward(Collector(job.entries.size, job.reduce), original)
+
+
+def _checkpointed(job: Job) -> Outcome:
+    """Keep a graph for each block: only so can a custom Function reach into a larger graph."""
+    block, all_rows, length = _cut(job, None)
+
+    def borrowing(number: int, frame: Tensor, *rest: Any) -> tuple[Any, ...]:
+        frame, local = borrow(frame, all_rows[number])
+        return frame, *block(number, local, *rest)
+
+    frame, pieces = job.frame, blocks.pieces_of(job.features, job.weights, length)
+    collector = Collector(job.entries.size, job.reduce)
+    for number, rows in enumerate(all_rows):
+        frame, value, tally, example = recomputed(borrowing, number, frame, *next(pieces))
+        collector.add(rows, Partial(value, tally))
+    return collector.total, example
+
+
+def run(job: Job) -> Outcome:
+    """Take the cheapest way that reaches all the tensors in `fn`'s closure."""
+    apart = StandIns(job.fn)
+    return (
+        _replayed(job, lambda leaf: leaf)
+        or _replayed(replace(job, fn=apart), apart.original)
+        or _checkpointed(job)
+    )

@@ -1,0 +1,66 @@
+"""One call's checked arguments, and the work of one block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from wirelap.projection import arguments, linear
+from wirelap.projection.arguments import Layout, Values
+from wirelap.projection.plan import Entries
+from wirelap.projection.reducing import Partial, partial
+
+# A reduction of all the cells, and a tensor with no elements that shows `fn`'s type and axes.
+Outcome = tuple[Partial, Tensor]
+
+
+@dataclass
+class Job:
+    fn: Callable[..., Values]
+    entries: Entries
+    dim: int
+    layout: Layout
+    dtype: torch.dtype  # in which `fn` sees the frame
+    frame: Tensor  # (before, size, after), in float32 or float64
+    features: Tensor | None
+    weights: Tensor | None
+    mask: Tensor | None
+    reduce: str
+    block: int | None
+
+    @property
+    def per_cell(self) -> int:
+        """The elements that a cell has in one plane."""
+        return self.frame.shape[0] * self.frame.shape[2]
+
+    def run(
+        self, entries: Entries, start: int, frame: Tensor, features: Any, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Reduce one block. The result is an `Outcome`, spread out."""
+        planes = [
+            self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))
+            for k in range(entries.planes)
+        ]
+        values = self.fn(*planes) if features is None else self.fn(*planes, features)
+        sources, layout = arguments.checked_sources(
+            entries, self.dim, values, weights, None, "the result of fn"
+        )
+        if self.mask is not None:
+            mask = arguments.mask_for(entries, self._mask_of(start, entries.cells, layout), layout)
+            sources = [source._replace(mask=mask) for source in sources]
+        total = partial(sources, self.reduce)
+        return total.value, total.tally, sources[0].values.new_empty(layout.shape(0))
+
+    def _mask_of(self, start: int, cells: int, layout: Layout) -> Tensor:
+        assert self.mask is not None
+        axis = -1 - len(layout.after)
+        if self.mask.ndim < -axis or self.mask.shape[axis] == 1:
+            return self.mask
+        return self.mask.narrow(axis, start, cells)
+
+
+def recomputed(run: Callable[..., Any], *args: Any) -> Any:
+    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)

@@ -237,7 +237,9 @@ def test_autocast_and_casts_round_as_torch_does(caplog):
         assert compare(fn, torch.randn(23, 5), net.parameters(), tolerance=0.02), caplog.text
     planes = [100 * torch.randn(50, 3)] * 3
     fused = fuse(lambda u, v, w: u.half().float() - v.bfloat16(), [x[:2] for x in planes], -2)
-    assert torch.equal(fused(*planes), planes[0].half().float() - planes[0].bfloat16())
+    assert torch.equal(
+        fused(*map(fused.source.arranged, planes)), planes[0].half().float() - planes[0].bfloat16()
+    )
 
 
 def test_inside_a_checkpoint_and_in_inference_mode(caplog):
@@ -263,7 +265,11 @@ def test_functions_over_their_whole_range(name, dtype):
     fused = fuse(lambda u, v, w: function(u), [x[:2]] * 3, -2)
     exact = function(x.double()).to(dtype)
     torch.testing.assert_close(
-        fused(x, x, x), exact, rtol=16 * info.eps, atol=info.tiny, equal_nan=True
+        fused(*[fused.source.arranged(x)] * 3),
+        exact,
+        rtol=16 * info.eps,
+        atol=info.tiny,
+        equal_nan=True,
     )
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from wirelap.projection.arguments import Layout
 from wirelap.projection.cellwise import blocks, heap
 from wirelap.projection.cellwise.job import Job, Outcome, recomputed
 from wirelap.projection.cellwise.norms import NoBatchNorm
@@ -16,19 +17,17 @@ from wirelap.projection.cellwise.stand_ins import StandIns
 from wirelap.projection.plan import plan_of
 from wirelap.projection.reducing import Partial
 
-if TYPE_CHECKING:
-    from wirelap.projection.fusing.fused import Fused
-
 # Fusing costs about 10 ms a call, and as much as some hundred cells; smaller jobs do without.
 FUSE_CELLS, FUSE_ELEMENTS = 1024, 2**21
 # Elements of one plane after which the heap's holes are given back.
 RELEASE = 2**22
 
 
-def _fused(job: Job) -> "Fused | None":
+def _fused(job: Job) -> Job:
+    """The same job with a kernel in place of `fn`, if it is large enough and `fn` allows it."""
     cells, frame = job.entries.cells, job.frame
     if job.block or not frame.is_cpu or cells < FUSE_CELLS or cells * job.per_cell < FUSE_ELEMENTS:
-        return None
+        return job
     from wirelap.projection.fusing.translating import fuse  # which imports Numba, slowly
 
     # Two bright cells, since on zeros a wrong kernel might agree with `fn`.
@@ -39,23 +38,25 @@ def _fused(job: Job) -> "Fused | None":
     if job.features is not None:
         examples.append(job.features[chosen * stride])
     with NoBatchNorm():
-        return fuse(job.fn, examples, job.dim)
+        fused = fuse(job.fn, examples, job.dim)
+    if fused is None:
+        return job
+    frame = fused.source.arranged(job.layout.unfold(frame))
+    layout = Layout(frame.shape[:2], frame.shape[3:])
+    block = blocks.block_length(cells, fused.per_cell, blocks.FUSED_BLOCK)
+    return replace(job, fn=fused, layout=layout, frame=layout.fold(frame), block=block, fused=True)
 
 
-def _cut(job: Job, fused: "Fused | None") -> tuple[Block, list[Tensor], int]:
+def _cut(job: Job) -> tuple[Block, list[Tensor], int]:
     """A function that runs any one block, each block's rows, and the blocks' length."""
     entries, on_cpu = job.entries, job.frame.is_cpu
-    if fused:
-        job = replace(job, fn=fused)
-        length = blocks.block_length(entries.cells, fused.per_cell, blocks.FUSED_BLOCK)
-    else:
-        elements = blocks.CPU_BLOCK if on_cpu else blocks.LARGE_BLOCK
-        length = job.block or blocks.block_length(entries.cells, job.per_cell, elements)
+    elements = blocks.CPU_BLOCK if on_cpu else blocks.LARGE_BLOCK
+    length = job.block or blocks.block_length(entries.cells, job.per_cell, elements)
     plans = plan_of(entries.rows, entries.span).derived(blocks.compact_blocks, length)
     period = max(1, RELEASE // max(1, length * job.per_cell))
 
     def block(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-        if on_cpu and not fused and number % period == period - 1:
+        if on_cpu and not job.fused and number % period == period - 1:
             heap.release()
         with NoBatchNorm() if number == 0 else nullcontext():
             return job.run(plans[number][1].entries, number * length, local, *rest)
@@ -64,13 +65,14 @@ def _cut(job: Job, fused: "Fused | None") -> tuple[Block, list[Tensor], int]:
 
 
 def _replayed(job: Job, original: Callable[[Tensor], Tensor]) -> Outcome | None:
-    replay = Replay(*_cut(job, _fused(job)), (job.frame, job.features, job.weights))
+    job = _fused(job)
+    replay = Replay(*_cut(job), (job.frame, job.features, job.weights))
     return replay.forward(Collector(job.entries.size, job.reduce), original)
 
 
 def _checkpointed(job: Job) -> Outcome:
     """Keep a graph for each block: only so can a custom Function reach into a larger graph."""
-    block, all_rows, length = _cut(job, None)
+    block, all_rows, length = _cut(job)
 
     def borrowing(number: int, frame: Tensor, *rest: Any) -> tuple[Any, ...]:
         frame, local = borrow(frame, all_rows[number])

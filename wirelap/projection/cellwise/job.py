@@ -30,6 +30,7 @@ class Job:
     mask: Tensor | None
     reduce: str
     block: int | None
+    fused: bool = False
 
     @property
     def per_cell(self) -> int:

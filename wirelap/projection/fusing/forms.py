@@ -28,11 +28,15 @@ class Form(NamedTuple):
     def _order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: axis not in self.feature_axes)
 
-    def rows(self, tensor: Tensor) -> Tensor:
-        return tensor.permute(self._order).reshape(self.features, -1)
+    def arranged(self, tensor: Tensor) -> Tensor:
+        """As (features, before, cells or channels, after)."""
+        after = prod(self.columns[self.cell_axis + 1 :])
+        return tensor.permute(self._order).reshape(
+            self.features, -1, tensor.shape[self.cell_axis], after
+        )
 
     def tensor(self, rows: Tensor) -> Tensor:
-        """The reverse of `rows`, for any number of cells."""
+        """From (features, columns) to this form, for any number of cells."""
         shape = [-1 if axis == self.cell_axis else self.shape[axis] for axis in self._order]
         return rows.reshape(shape).permute(np.argsort(self._order).tolist())
 

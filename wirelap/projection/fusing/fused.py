@@ -61,7 +61,8 @@ class Fused:
         return features.reshape(cells, -1).T.reshape(-1, *along).expand(-1, *lengths).flatten(1)
 
     def __call__(self, u: Tensor, v: Tensor, w: Tensor, features: Tensor | None = None) -> Values:
-        rows = [self.source.rows(plane).to(self.real) for plane in (u, v, w)]
+        """Take planes that `source` has arranged, and return what `fn` would."""
+        rows = [plane.flatten(1).to(self.real) for plane in (u, v, w)]
         if features is not None:
             rows.append(self._spread(features.to(self.real)))
         out = _Run.apply(self, *rows, *self.parameters).to(self.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from wirelap.projection import modes
 from wirelap.projection.arguments import FLOATS, Values
 from wirelap.projection.cellwise.replay import parameters_of
+from wirelap.projection.fusing.fused import Fused
 from wirelap.projection.fusing.program import Unfusable, require
 from wirelap.projection.fusing.tape import Call, recording
 
@@ -60,9 +61,10 @@ def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
     return Probe(arguments, parameters, given, results, seeds, gradients, forward, backward)
 
 
-def check_against(probe: Probe, fn: Callable[..., Values]) -> None:
-    """Require that another function gives the same. A tape misses what is done through pointers."""
-    results = _listed(fn(*probe.arguments))
+def check_against(probe: Probe, fused: Fused) -> None:
+    """Require that the kernels give the same. A tape misses what is done through pointers."""
+    planes, features = probe.arguments[:3], probe.arguments[3:]
+    results = _listed(fused(*map(fused.source.arranged, planes), *features))
     gradients = _gradients(results, [*probe.arguments, *probe.parameters], probe.seeds)
     narrow = torch.is_autocast_enabled("cpu") or probe.arguments[0].itemsize == 2
     for a, b in zip([*results, *gradients], [*probe.results, *probe.gradients], strict=True):

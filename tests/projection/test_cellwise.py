@@ -170,3 +170,13 @@ def test_graph_does_not_grow_with_the_blocks():
         return len(found)
 
     assert nodes(2) == nodes(256)
+
+
+def test_a_mask_of_cells_holds_when_the_function_adds_an_axis():
+    proj, frame, mask = projector(0), torch.randn(23, 4), torch.rand(150) < 0.5
+
+    def fn(*planes):
+        return torch.stack(planes, -1)
+
+    plain = proj.scatter(fn(*proj.gather(frame)), mask=mask)
+    torch.testing.assert_close(proj.cellwise(fn, frame, mask=mask, block=32), plain)

@@ -1,5 +1,6 @@
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -140,6 +141,8 @@ FORMULAS = {
     "chi squared": lambda u, v, w: (-((u - v) ** 2) / (1 + w.abs()) / SCALE**2).exp(),
     "masks": lambda u, v, w: torch.where((u > 0) & ~(v >= w), u, 2.0) * (w < 1),
     "least": lambda u, v, w: torch.minimum(u, torch.maximum(v, w)).clamp(-1, 1),
+    "extremes": lambda *x: torch.stack(x).max(0).values * torch.stack(x, -1).min(-1).values,
+    "powers": lambda u, v, w: u.abs() ** 1.5 + v.abs().log10() + w.floor() * u.round(),
     "spread": lambda u, v, w: torch.stack([u, v, w]).var(0).add(1).log().rsqrt(),
 }
 
@@ -170,6 +173,7 @@ BY_TORCH = {
     "numpy": lambda u, v, w: u * torch.from_numpy(v.detach().numpy() > 1.5),
     "hidden backward": lambda u, v, w: ThroughPointers.apply(u) * v,
     "branch": lambda u, v, w: u * v if (w < 100).all() else u,
+    "torch.func": lambda u, v, w: torch.func.grad(lambda x: x.square().sum())(u) * v,
     "no rule": lambda u, v, w: (u * v).sin(),
     "integers": lambda u, v, w: u * (3 * v).long(),
     "keeps a tensor": lambda u, v, w: kept.append(u.detach()) or u * v,
@@ -307,3 +311,59 @@ def test_cell_features_keep_their_precision(dtype):
         return u * (number > 2**30 + 70)
 
     assert not compare(fn, torch.randn(23, 5), (), features, tolerance=1e-5)
+
+
+def test_a_layer_shared_by_the_planes_with_an_unused_output(caplog):
+    layer = nn.Linear(1, 2).double()
+
+    def fn(*planes):
+        return layer(torch.stack(planes, -1)[..., None])[..., 0].tanh().sum(-1)
+
+    assert compare(fn, doubles(23, 40), layer.parameters()), caplog.text
+
+
+def test_a_long_axis_is_not_taken_for_features():
+    assert not compare(lambda u, v, w: (u * v).softmax(-1), doubles(23, 40))
+
+
+def test_overwriting_a_saved_tensor_raises_as_in_torch():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        compare(lambda u, v, w: u.sigmoid().mul_(v), doubles(23, 5))
+    assert (
+        fuse(lambda u, v, w: u.sigmoid().mul_(v), [doubles(2, 3).requires_grad_()] * 3, -2) is None
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_threshold_is_rounded_to_the_tensors_type(dtype):
+    def fn(u, v, w):
+        return (u >= 0.9) * v + (u > torch.tensor(0.3)) * w
+
+    x = torch.linspace(0, 1, 8000).to(dtype)[:, None]
+    fused = fuse(fn, [x[:2]] * 3, -2)
+    assert torch.equal(fused(*[fused.source.arranged(x)] * 3), fn(x, x, x))
+
+
+def test_long_sums_keep_their_precision():
+    bias, x = torch.zeros((), requires_grad=True), torch.ones(2**21, 1)
+    fused = fuse(lambda u, v, w: u + bias, [x[:2]] * 3, -2)
+    fused(*[fused.source.arranged(x)] * 3).backward(0.1 * x)
+    assert bias.grad.item() == pytest.approx(0.1 * len(x), rel=2e-6)
+
+
+def test_a_probe_leaves_its_surroundings_as_they_were(caplog):
+    layer, examples = nn.Linear(1, 1), [torch.ones(2, 3)] * 3
+
+    def fn(u, v, w):
+        return layer(u[..., None])[..., 0]
+
+    with torch.autocast("cpu"):
+        assert fuse(fn, examples, -2) and fuse(fn, examples, -2), caplog.text
+    compilations = []
+    compiled = torch.compile(
+        torch.sin, backend=lambda graph, _: compilations.append(graph) or graph
+    )
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda _: fuse(fn, examples, -2), range(12)))
+    compiled(examples[0])
+    assert compilations

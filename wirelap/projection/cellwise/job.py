@@ -57,7 +57,7 @@ class Job:
 
     def _mask_of(self, start: int, cells: int, layout: Layout) -> Tensor:
         assert self.mask is not None
-        axis = -1 - len(layout.after)
+        axis = -1 if self.mask.ndim == 1 else -1 - len(layout.after)
         if self.mask.ndim < -axis or self.mask.shape[axis] == 1:
             return self.mask
         return self.mask.narrow(axis, start, cells)

@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wirelap.projection.fusing.program import LONGEST, UNSET, Program, require
-from wirelap.projection.fusing.rules import FILLS, MOVES, RULES
-from wirelap.projection.fusing.symbols import Symbols, apply, is_sum, literal
+from wirelap.projection.fusing.rules import COMPARISONS, FILLS, MOVES, RULES
+from wirelap.projection.fusing.symbols import Symbols, apply, is_sum, symbolic
 from wirelap.projection.fusing.tape import Call, Tape
 
 _ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -73,7 +73,7 @@ class Shadow:
             memories = {_memory(x) for x in inputs}
             if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
                 ours = name.endswith("_") and outputs and _memory(outputs[0]) in self._storages
-                require(ours, f"it changes a tensor from outside, with {name}")
+                require(ours, f"it writes, with {name}, into a tensor that is not its own")
                 name = name.removesuffix("_")
             elif outputs and all(_memory(x) in memories for x in outputs):
                 continue  # a view
@@ -87,11 +87,14 @@ class Shadow:
         require(op.namespace in ("aten", "prims"), f"it calls {op}")
         if name in FILLS:
             value: Any = args[-1] if FILLS[name] is None else FILLS[name]
-            return self.read(value) if isinstance(value, Tensor) else literal(self.program, value)
+            return symbolic(self.program, tree_map_only(Tensor, self.read, value))
         rule = RULES.get(name) or RULES.get(f"{name}.{op._overloadname}")
         if rule is None and name not in MOVES:
             return tree_map_only(Tensor, self.read, self._decomposed(name, call))
         args, kwargs = tree_map_only(Tensor, self.read, (args, kwargs))
+        if name in COMPARISONS and (narrow := _ROUNDINGS.get(torch.result_type(*call.args))):
+            # Torch rounds a scalar to the type of the tensor that it is compared with.
+            args = tuple(apply(narrow, symbolic(self.program, x)) for x in args)
         if rule is not None:
             return rule(*args, **kwargs)
         steps, tags = (
@@ -118,9 +121,10 @@ class Shadow:
     def _typed(self, name: str, value: Symbols, dtype: torch.dtype) -> Symbols:
         if dtype == torch.bool:
             return apply("!=", value, 0)
+        if dtype.is_floating_point and is_sum(value.tags).any():
+            return value  # a gradient, which is rounded once it has been added up
         if dtype in _ROUNDINGS and not self.program.double:
-            exact = name in MOVES or is_sum(value.tags).any()
-            return value if exact else apply(_ROUNDINGS[dtype], value)
-        # The backward of an extreme counts its ties.
-        require(dtype == self._real or (name, dtype) == ("sum", torch.int64), f"it uses {dtype}")
+            return value if name in MOVES else apply(_ROUNDINGS[dtype], value)
+        small = dtype == torch.int64 and name in ("sum", "max", "min")  # counts and places
+        require(dtype == self._real or small, f"it uses {dtype}")
         return value

@@ -8,7 +8,7 @@ from math import log as ln
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from wirelap.projection.fusing.program import require
+from wirelap.projection.fusing.program import Unfusable
 from wirelap.projection.fusing.symbols import Operand, Symbols, apply, where
 
 
@@ -45,15 +45,16 @@ def reciprocal(x: Symbols) -> Symbols:
 
 
 def power(x: Symbols, exponent: Operand) -> Symbols:
-    require(isinstance(exponent, int | float) and abs(exponent) <= 16, "it takes a general power")
-    assert not isinstance(exponent, Symbols)
+    if isinstance(exponent, Symbols) or not abs(exponent) <= 16:
+        raise Unfusable("it has a tensor or a large number as an exponent")
     if exponent < 0:
         return power(reciprocal(x), -exponent)
     if exponent == 0:
         return where(is_nan(x), 1, 1)
     if exponent == 0.5:
         return apply("sqrt", x)
-    require(exponent % 1 == 0, "it takes a general power")
+    if exponent % 1:
+        return exp(log(x) * exponent)
     return x if exponent == 1 else x * power(x, exponent - 1)
 
 

@@ -1,6 +1,8 @@
 """One recorded run of a function and of its backward, on a few cells."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import RLock
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,9 @@ from wirelap.projection.fusing.fused import Fused
 from wirelap.projection.fusing.program import Unfusable, require
 from wirelap.projection.fusing.tape import Call, recording
 
+# Recording sets flags of torch's that all threads share.
+_ONE_AT_A_TIME = RLock()
+
 
 class Probe(NamedTuple):
     arguments: list[Tensor]
@@ -23,6 +28,26 @@ class Probe(NamedTuple):
     gradients: list[Tensor | None]  # of the arguments, then of the parameters
     forward: list[Call]
     backward: list[Call]
+
+
+def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
+    # With hooks, autograd leaves this check to them.
+    require(saved[0]._version == saved[1], "it overwrites a tensor that its backward needs")
+    return saved[0]
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Keep a probe from disturbing what surrounds it, such as a checkpoint or another thread."""
+    tracked, cast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    with (
+        _ONE_AT_A_TIME,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(tracked),
+        torch.autocast("cpu", torch.get_autocast_dtype("cpu"), cast, cache_enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged),
+    ):
+        yield
 
 
 def _listed(values: Values) -> list[Tensor]:
@@ -41,7 +66,7 @@ def _gradients(
         return [None] * len(sources)
     wanted = [source for source in sources if source.requires_grad]
     outputs, grads = [results[i] for i in live], [seeds[i] for i in live]
-    found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
+    found = iter(torch.autograd.grad(outputs, wanted, grads, retain_graph=True, allow_unused=True))
     return [next(found) if source.requires_grad else None for source in sources]
 
 
@@ -68,6 +93,7 @@ def check_against(probe: Probe, fused: Fused) -> None:
     gradients = _gradients(results, [*probe.arguments, *probe.parameters], probe.seeds)
     narrow = torch.is_autocast_enabled("cpu") or probe.arguments[0].itemsize == 2
     for a, b in zip([*results, *gradients], [*probe.results, *probe.gradients], strict=True):
+        require((a is None) == (b is None), "its backward does more than its operators show")
         if a is not None and b is not None:
             slack = (0.1 if narrow else 0.01) * b.detach().nan_to_num(0, 0, 0).abs().max().item()
             same = a.allclose(b, rtol=0, atol=slack + 1e-6, equal_nan=True)

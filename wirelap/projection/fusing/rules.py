@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import inf, prod
+from math import inf, log, prod
 from typing import Any
 
 from wirelap.projection.fusing import functions
@@ -12,7 +12,9 @@ from wirelap.projection.fusing.program import require
 from wirelap.projection.fusing.symbols import Operand, Symbols, apply, where
 
 # Operators that only move elements and add zeros.
-MOVES = {"cat", "stack", "clone", "repeat", "flip", "select_backward", "slice_backward"}
+MOVES = {"cat", "stack", "clone", "repeat", "flip", "roll", "select_backward", "slice_backward"}
+
+COMPARISONS = {"lt", "gt", "le", "ge", "eq", "ne"}
 
 # Operators that fill a tensor with one number: that number, or None for the last argument.
 FILLS: dict[str, float | None] = {
@@ -36,6 +38,7 @@ def _reduction(reduce: Callable[[Symbols, list[int]], Symbols]) -> Callable[...,
 
 
 _sum = _reduction(Symbols.sum)
+_product_along = _reduction(lambda x, axes: x.fold(operator.mul, axes))
 
 
 def _product(a: Symbols, b: Symbols) -> Symbols:
@@ -79,12 +82,35 @@ def _clamp(x: Symbols, low: Any = None, high: Any = None) -> Symbols:
     return x if high is None else minimum(x, high)
 
 
-def _variance(x: Symbols, dims: Any, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(x: Symbols, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     total = _sum(x, dims, True)
     count = prod(x.shape) // prod(total.shape)
     excess = x - total / count
     freedom = max(0, count - (1 if correction is None else correction))
     return _sum(excess * excess, dims, keepdim) / freedom, _sum(x, dims, keepdim) / count
+
+
+def _extreme(better: Callable[..., Symbols], x: Symbols, dim: int, keepdim: bool = False) -> Any:
+    """The value and the place of the first NaN, or else of the first extreme."""
+    axis = dim % len(x.shape)
+    best, *others = x.slices(axis)
+    place = where(is_nan(best), 0, 0)
+    for number, other in enumerate(others, 1):
+        wins = where(is_nan(best), 0, where(is_nan(other), 1, better(other, best)))
+        best, place = where(wins, other, best), where(wins, number, place)
+    return [y if keepdim else _without(y, [axis]) for y in (best, place)]
+
+
+def _scatter(x: Symbols, dim: int, index: Symbols, source: Symbols) -> Symbols:
+    """The backward of `_extreme`."""
+    axis = dim % len(x.shape)
+    single = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    require(index.shape == source.shape == single, "it scatters")
+    numbers = [x.program.literal(float(number)) for number in range(x.shape[axis])]
+    places = Symbols.of(x.program, numbers, 0, (len(numbers),))[
+        :, *[None] * len(single[axis + 1 :])
+    ]
+    return where(apply("==", index, places), source, x)
 
 
 def _is_false(x: Symbols) -> Symbols:
@@ -105,10 +131,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "mul": partial(apply, "mul"),
     "div": _divide,
     "neg": operator.neg,
-    "abs": partial(apply, "abs"),
+    **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "trunc")},
+    "round.default": partial(apply, "round"),
+    "log2": lambda x: functions.log(x) * (1 / log(2)),
+    "log10": lambda x: functions.log(x) * (1 / log(10)),
     "sign": _sign,
     "sgn": _sign,
-    "sqrt": partial(apply, "sqrt"),
     "rsqrt": lambda x: functions.reciprocal(apply("sqrt", x)),
     "pow": functions.power,
     **{
@@ -142,6 +170,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "mean": _reduction(lambda x, axes: x.sum(axes) / prod(x.shape[axis] for axis in axes)),
     "amax": _reduction(lambda x, axes: x.fold(maximum, axes)),
     "amin": _reduction(lambda x, axes: x.fold(minimum, axes)),
+    "max.dim": partial(_extreme, operator.gt),
+    "min.dim": partial(_extreme, operator.lt),
+    "scatter.src": _scatter,
+    "prod.dim_int": lambda x, dim, *rest, **more: _product_along(x, [dim], *rest, **more),
     "var_mean.correction": _variance,
     "var.correction": lambda *args, **kwargs: _variance(*args, **kwargs)[0],
     "mm": _product,

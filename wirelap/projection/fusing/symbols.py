@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from math import prod
 from typing import Any, TypeAlias
 
@@ -58,23 +58,33 @@ class Symbols:
     def __getitem__(self, index: Any) -> Symbols:
         return Symbols(self.program, np.asarray(self.steps[index]), np.asarray(self.tags[index]))
 
+    def slices(self, axis: int) -> list[Symbols]:
+        require(0 < self.shape[axis] < LONGEST, "it reduces a long or empty axis")
+        return [self[*[slice(None)] * axis, i : i + 1] for i in range(self.shape[axis])]
+
     def fold(self, function: Callable[..., Symbols], axes: Iterable[int]) -> Symbols:
         """Reduce along axes, which keep a length of 1."""
         for axis in axes:
-            require(0 < self.shape[axis] < LONGEST, "it reduces a long axis")
-            before = (slice(None),) * axis
-            self = reduce(function, (self[*before, i : i + 1] for i in range(self.shape[axis])))
+            self = reduce(function, self.slices(axis))
         return self
 
     def sum(self, axes: Iterable[int]) -> Symbols:
         for axis in axes:
-            steps, tags = core(self.steps), core(self.tags)
-            if steps.shape[axis] == 1 and tags.shape[axis] > 1 and tags.all():
-                shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
-                self = Symbols.of(self.program, steps, tags.sum(axis, keepdims=True), shape)
-            else:
-                self = self.fold(Symbols.__add__, [axis])
+            tags = core(self.tags)
+            if ((tags != tags.max(axis, keepdims=True)) & (tags != 0)).any():
+                self = self._over_columns(axis)
+            self = self.fold(Symbols.__add__, [axis])
         return self
+
+    def _over_columns(self, axis: int) -> Symbols:
+        """Merge the slices along an axis that have the same steps, in different columns."""
+        steps, tags = core(self.steps), core(self.tags)
+        require(((tags != 0) | (steps == ZERO)).all(), "it mixes columns")
+        distinct, kinds = np.unique(steps, return_inverse=True, axis=axis)
+        kinds = np.broadcast_to(kinds.ravel(), self.shape[axis])
+        sums = [tags.compress(kinds == kind, axis).sum(axis) for kind in range(kinds.max() + 1)]
+        shape = (*self.shape[:axis], len(sums), *self.shape[axis + 1 :])
+        return Symbols.of(self.program, distinct, np.stack(sums, axis), shape)
 
     def __add__(self, other: Operand) -> Symbols:
         return apply("add", self, other)
@@ -122,18 +132,24 @@ def _is_linear(name: str, steps: list[Array], tags: list[Array], joint: Array) -
 def apply(name: str, *operands: Operand) -> Symbols:
     """One kind of step, element by element, with broadcasting."""
     program = next(x.program for x in operands if isinstance(x, Symbols))
-    symbols = [x if isinstance(x, Symbols) else literal(program, x) for x in operands]
+    symbols = [symbolic(program, x) for x in operands]
     steps, tags = [core(x.steps) for x in symbols], [core(x.tags) for x in symbols]
     joint = reduce(lambda a, b: np.where(a == 0, b, a), tags)
     require(all(((tag == joint) | (tag == 0)).all() for tag in tags), "it mixes columns")
     if (sums := is_sum(joint)).any():
         require((~sums | _is_linear(name, steps, tags, joint)).all(), "it mixes columns")
-    require(np.broadcast(*steps).size < LONGEST, "it treats columns differently")
-    made = np.frompyfunc(partial(program.step, name), len(steps), 1)(*steps)
+    require(np.broadcast(*steps).size < COUNT, "it treats columns differently")
+    # Each element's operands as the digits of one number, so as to make each distinct step once.
+    bases = [LONGEST] * len(steps)
+    distinct, places = np.unique(np.ravel_multi_index(tuple(steps), bases), return_inverse=True)
+    combinations = np.transpose(np.unravel_index(distinct, bases)).tolist()
+    made = np.array([program.step(name, *combination) for combination in combinations])[places]
     return Symbols.of(program, made, joint, np.broadcast_shapes(*(x.shape for x in symbols)))
 
 
-def literal(program: Program, value: float) -> Symbols:
+def symbolic(program: Program, value: Operand) -> Symbols:
+    if isinstance(value, Symbols):
+        return value
     require(isinstance(value, int | float), "it uses complex numbers")
     return Symbols.of(program, program.literal(float(value)), 0, ())
 

@@ -13,11 +13,14 @@ from wirelap.projection.backends import accumulator
 from wirelap.projection.fusing.following import Shadow
 from wirelap.projection.fusing.forms import Form, result_form
 from wirelap.projection.fusing.fused import Fused
-from wirelap.projection.fusing.probe import Probe, check_against, probed
+from wirelap.projection.fusing.probe import Probe, apart, check_against, probed
 from wirelap.projection.fusing.program import ZERO, Program, Unfusable, require
 from wirelap.projection.fusing.symbols import Array, Symbols, tags_for
 
 _log = logging.getLogger("wirelap")
+
+# The longest feature axis. Torch is faster along a longer one, which is likely to be the ticks.
+FEATURES = 32
 
 
 class _Translation:
@@ -58,10 +61,10 @@ class _Translation:
         results, forms = [], set()
         for tensor, seed in zip(probe.results, probe.seeds, strict=True):
             symbols = self.shadow.read(tensor)
-            form, tags = result_form(symbols, dim, self._source, self._tags)
-            results += form.steps(symbols)
-            forms.add(form)
-            self._take(seed, form, tags)
+            result, columns = result_form(symbols, dim, self._source, self._tags)
+            results += result.steps(symbols)
+            forms.add(result)
+            self._take(seed, result, columns)
         require(len(forms) == 1, "its results are not alike")
 
         self.shadow.follow(probe.backward)
@@ -92,7 +95,10 @@ def _first_that_fits(probe: Probe, dim: int) -> tuple[Fused, list[StorageWeakRef
     """Try with no feature axis, then with each in turn."""
     shape = tuple(probe.arguments[0].shape)
     cell_axis, reasons = dim % len(shape), []
-    for axes in [(), *((axis,) for axis, n in enumerate(shape) if n > 1 and axis != cell_axis)]:
+    for axes in [
+        (),
+        *((axis,) for axis, n in enumerate(shape) if 1 < n <= FEATURES and axis != cell_axis),
+    ]:
         try:
             translation = _Translation(probe, Form(shape, cell_axis, axes))
             return translation.fused(dim), translation.shadow.storages
@@ -101,20 +107,21 @@ def _first_that_fits(probe: Probe, dim: int) -> tuple[Fused, list[StorageWeakRef
     raise Unfusable(", or ".join(dict.fromkeys(reasons)))
 
 
+def _checked(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused:
+    probe = probed(fn, examples)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        fused, storages = _first_that_fits(probe, dim)
+    check_against(probe, fused)
+    del probe
+    require(all(storage.expired() for storage in storages), "it keeps a tensor")
+    return fused
+
+
 def fuse(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused | None:
     """`examples` are the arguments for two cells. None means that torch must run `fn`."""
-    tracked = torch.is_grad_enabled()
-    # An enclosing checkpoint would answer the probe's backward by running everything again.
-    apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(tracked), apart:
-            probe = probed(fn, examples)
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                fused, storages = _first_that_fits(probe, dim)
-            check_against(probe, fused)
-        del probe
-        require(all(storage.expired() for storage in storages), "it keeps a tensor")
-    except Unfusable as error:
-        _log.info("cellwise does not fuse its function: %s", error)
+        with apart():
+            return _checked(fn, examples, dim)
+    except Exception as error:  # If the fault is `fn`'s own, torch's run will raise it again.
+        _log.info("cellwise does not fuse its function: %s", str(error))
         return None
-    return fused

@@ -21,6 +21,8 @@ from wirelap.projection.backends.cpu.simd import constant, exponential, operatio
 from wirelap.projection.fusing.program import Code
 
 LANES = 16 if "+avx512f" in cpu_features() else 8
+# Groups of lanes after which sums move into float64, before their rounding errors grow.
+FLUSH = 64
 
 
 def _intrinsic(name: str, builder: Any, *operands: Any) -> Any:
@@ -56,8 +58,8 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "div": ir.IRBuilder.fdiv,
     "neg": ir.IRBuilder.fneg,
     "abs": partial(_intrinsic, "fabs"),
-    "sqrt": partial(_intrinsic, "sqrt"),
-    "copysign": partial(_intrinsic, "copysign"),
+    "round": partial(_intrinsic, "rint"),
+    **{name: partial(_intrinsic, name) for name in ("sqrt", "copysign", "floor", "ceil", "trunc")},
     "exp": exponential,
     "exponent": partial(_field, True),
     "mantissa": partial(_field, False),
@@ -120,38 +122,45 @@ def _kernel(code: Code, inputs: int) -> Any:
     steps = _emitter(code, inputs)
 
     @numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)
-    def run_steps(rows: Array, constants: Array, sums: Array, first: int, last: int) -> None:
-        for group in range(first, last):
-            steps(rows, constants, sums, group * LANES)
+    def run_steps(rows: Array, constants: Array, sums: Array, totals: Array, own: Any) -> None:
+        for start in range(own[0], own[1], FLUSH):
+            for group in range(start, min(start + FLUSH, own[1])):
+                steps(rows, constants, sums, group * LANES)
+            for i in range(len(sums)):
+                totals[i] += sums[i]
+                sums[i] = 0
 
     return run_steps
 
 
-def _run_whole(code: Code, constants: Array, rows: list[Array], groups: int) -> Array:
+def _run_groups(code: Code, constants: Array, rows: list[Array], groups: int) -> Array:
     """Run whole groups of lanes, on input rows and then output rows. Return each lane's sums."""
     function = _kernel(code, len(rows) - len(code.stored))
     addresses = np.array([row.ctypes.data for row in rows], np.int64)
     parts = threads.ranges(groups, threads.threads_for(groups * LANES * len(code.steps)))
-    # The threads' sums lie a cache line apart.
-    sums = aligned(len(parts) * (len(code.summed) + 2) * LANES, constants.dtype).reshape(
-        len(parts), -1
-    )
-    sums.fill(0)
-    threads.run(lambda i: function(addresses, constants, sums[i], *parts[i]), range(len(parts)))
-    return np.sum(sums, 0, np.float64).reshape(-1, LANES)[:-2]
+    totals = np.zeros((len(parts), len(code.summed) * LANES))
+
+    def work(part: int) -> None:
+        sums = aligned(totals.shape[1], constants.dtype)
+        sums.fill(0)
+        function(addresses, constants, sums, totals[part], parts[part])
+
+    threads.run(work, range(len(parts)))
+    result: Array = totals.sum(0).reshape(-1, LANES)
+    return result
 
 
 def run(code: Code, values: Sequence[float], *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Inputs are (rows, columns). Return the stored results in that form, and the float64 sums."""
     real, columns = NUMPY[inputs[0].dtype], inputs[0].shape[1]
-    constants = torch.tensor(values, dtype=inputs[0].dtype).numpy()
+    constants = inputs[0].new_tensor(values).numpy()
     out = aligned(len(code.stored) * columns, real).reshape(-1, columns)
     rows = [row for x in inputs for row in x.detach().contiguous().numpy()] + list(out)
     groups, rest = divmod(columns, LANES)
-    sums = _run_whole(code, constants, rows, groups).sum(1)
+    sums = _run_groups(code, constants, rows, groups).sum(1)
     if rest:
         padded = np.zeros((len(rows), LANES), real)
         padded[:, :rest] = [row[-rest:] for row in rows]
-        sums += _run_whole(code, constants, list(padded), 1)[:, :rest].sum(1)
+        sums += _run_groups(code, constants, list(padded), 1)[:, :rest].sum(1)
         out[:, -rest:] = padded[len(rows) - len(out) :, :rest]
     return torch.from_numpy(out), torch.from_numpy(sums)

@@ -1,11 +1,23 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
+from wirelap.projection import coincidence
+from wirelap.projection.backends.cpu import bundles, sharing, visits
+from wirelap.projection.plan import planned
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
+
+
+def lattice(wires):
+    """Neighbouring rows cross the same wires. Planes start mid-bundle; the last row is empty."""
+    u, v, step = torch.cartesian_prod(*map(torch.arange, (wires, wires, 3))).T
+    index = torch.stack([u, wires + v, 2 * wires + (u + v) // 2 + step])
+    return index, int(index.max()) + 2
 
 
 @pytest.fixture(params=INDEXES)
@@ -84,6 +96,51 @@ def test_more_rows_than_sixteen_bits_can_number(device):
     for reduce in ("amax", "sum"):
         actual = [y[70000:].cpu() for y in proj.coincidence(padded, reduce)]
         torch.testing.assert_close(actual, list(oracle.coincidence(index, frame, reduce)))
+
+
+def test_cpu_bundles_rows_only_where_they_share_wires():
+    index, size = lattice(41)
+    assert visits.quickest(planned(index, size)).width == bundles.WIDTH
+    assert visits.quickest(planned(torch.arange(300).view(3, 100), 300)).width == 1
+
+
+@pytest.mark.parametrize("kind", ["nonnegative", "signed", "negative plane", "nonfinite"])
+@pytest.mark.parametrize("occupancy", [1, 0.03])
+@pytest.mark.parametrize("reduce", ["amax", "sum"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_cpu_on_rows_of_many_visits(monkeypatch, kind, occupancy, reduce, tracked):
+    monkeypatch.setattr(bundles, "SAMPLE", 1000)
+    torch.manual_seed(0)
+    index, size = lattice(41)
+    frame = awkward(1, size, 37) if kind == "nonfinite" else torch.randn(1, size, 37)
+    if kind in ("nonnegative", "negative plane"):
+        frame = frame.abs()
+        frame[:, :41] *= 1 if kind == "nonnegative" else -1
+    frame[:, torch.rand(size) > occupancy] = 0
+    check((index, size), "cpu", -2, frame, reduce, gradients=tracked and kind != "nonfinite")
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(size=st.integers(1, 14), cells=st.integers(1, 600), seed=st.integers(0, 99))
+def test_cpu_on_repeated_cells_and_planes_that_share_rows(size, cells, seed):
+    torch.manual_seed(seed)
+    index, frame = torch.randint(size, (3, cells)), awkward(1, size, 37, specials=())
+    for reduce in ("amax", "sum"):
+        check((index, size), "cpu", -2, frame, reduce, gradients=False)
+
+
+def test_cpu_on_one_column(monkeypatch):
+    monkeypatch.setattr(sharing, "MANY", 0)
+    torch.manual_seed(0)
+    check((torch.randint(200, (3, 400)), 200), "cpu", -1, awkward(1, 200, 1, specials=()), "amax")
+
+
+@pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_large_results_match_small_ones(monkeypatch, dim, reduce, tracked):
+    monkeypatch.setattr(coincidence, "LARGE", 0)
+    index, size = INDEXES["staircase"]
+    check((index, size), "cpu", dim, torch.randn(2, size, 37), reduce, True, gradients=tracked)
 
 
 def test_step_is_hard_forward_and_a_sigmoid_backward():

@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from wirelap.projection import linear, operators
+from wirelap.projection import linear, modes, operators
 from wirelap.projection.plan import Entries
+
+LARGE = 2**22  # elements, from about which malloc maps new pages for every tensor
 
 
 class Coincidence(NamedTuple):
@@ -13,6 +17,14 @@ class Coincidence(NamedTuple):
 
     mp2: Tensor
     mp3: Tensor
+
+
+def _room(like: Tensor) -> Tensor | None:
+    """Memory for a large result, where torch takes an `out`. NumPy's has huge pages, without
+    which the page faults of one product outlast a sparse frame's pairs."""
+    if modes.plain([like]) and like.is_cpu and like.numel() >= LARGE and not modes.tracked(like):
+        return torch.from_numpy(np.empty_like(like.numpy(force=True), order="C"))
+    return None
 
 
 def _extremes(entries: Entries, frame: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,12 +47,17 @@ def of_floats(
     """`gaps` says whether any row has no cells. Such a row gets 0 whatever it holds, even NaN."""
     if reduce == "amax":
         mp2, factor = _extremes(entries, frame)
-    elif reduce == "mean":
-        mp2 = factor = linear.pair(entries, frame) / operators.counts(entries).clamp_min(1)
     else:
         mp2 = factor = linear.pair(entries, frame)
-    own = frame.masked_fill(operators.counts(entries) == 0, 0) if gaps else frame
-    return Coincidence(mp2 * (1 - own) if exclusive else mp2, own * factor)
+    if reduce == "mean":
+        mp2 = factor = torch.div(mp2, operators.counts(entries).clamp_min(1), out=_room(frame))
+    if gaps:
+        empty = operators.counts(entries) == 0
+        frame = torch.where(empty, frame.new_zeros(()), frame, out=_room(frame))
+    if exclusive:
+        rest = torch.sub(frame.new_ones(()), frame, out=_room(frame))
+        mp2 = torch.mul(mp2, rest, out=_room(frame))
+    return Coincidence(mp2, torch.mul(frame, factor, out=_room(frame)))
 
 
 def of_hits(entries: Entries, hits: Tensor, exclusive: bool) -> Coincidence:

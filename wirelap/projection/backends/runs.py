@@ -63,9 +63,14 @@ def _finder(*dtypes: object) -> Any:
     return kernel(find_runs, *dtypes)
 
 
+def slot_type(size: int) -> Any:
+    """The narrowest type that can number a table's rows."""
+    return np.uint16 if LONGEST * size <= 2**16 else np.uint32
+
+
 def runs_of(plan: Plan) -> Runs:
     index, size = plan.index.cpu().numpy(), plan.size
-    dtype = np.uint16 if LONGEST * size <= 2**16 else np.uint32
+    dtype = slot_type(size)
 
     def find(ends: Array, count: int) -> tuple[Array, Array]:
         found = np.empty((count, 2), dtype), np.empty(count, np.uint8)

@@ -3,13 +3,15 @@
 from torch import Tensor
 
 from wirelap.projection.backends import reference
-from wirelap.projection.backends.cpu.extremes import pair_extremes
+from wirelap.projection.backends.cpu.extremes import extreme_values
 from wirelap.projection.backends.cpu.finding import active
 from wirelap.projection.backends.cpu.gathering import dot, gather
 from wirelap.projection.backends.cpu.memory import zeros
 from wirelap.projection.backends.cpu.pairing import pair
 from wirelap.projection.backends.cpu.scattering import scatter
 from wirelap.projection.backends.cpu.softmax import exponentials, moments
+from wirelap.projection.backends.cpu.winners import winning_rows
+from wirelap.projection.plan import Plan
 
 __all__ = [
     "active",
@@ -22,6 +24,10 @@ __all__ = [
     "route",
     "scatter",
 ]
+
+
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
+    return winning_rows(plan, frame) if winners else extreme_values(plan, frame)
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:

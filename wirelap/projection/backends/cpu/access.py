@@ -11,7 +11,14 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from wirelap.projection.backends.cpu.simd import I32, Vector, constant, operation, retyped
+from wirelap.projection.backends.cpu.simd import (
+    I32,
+    Vector,
+    constant,
+    operation,
+    retyped,
+    side_by_side,
+)
 
 _NARROW = (types.uint8, types.int16, types.uint16)
 _F32, _I16 = ir.FloatType(), ir.IntType(16)
@@ -135,3 +142,20 @@ def on_stack(context: Any, builder: Any, call: Any, kind: Any, length: Any) -> A
     size = context.get_constant(types.intp, context.get_abi_sizeof(element))
     populate_array(array, data, [size.type(count)], [size], size, meminfo=None)
     return array._getvalue()
+
+
+@operation(lambda table, slots, at, step, one, like: like)
+def load_rows(context: Any, builder: Any, call: Any, *values: Any) -> Any:
+    """Side by side, as many lanes as `one` has from `table[slot * step:]`, for `slots[at:]`."""
+    table, slots, at, step, one, like = values
+    lanes, bits = one.type.count, call.args[1].dtype.bitwidth
+    count, rows = like.type.count // lanes, []
+    # Loads are what is scarce, so all the numbers are read as one word.
+    address = _address(context, builder, types.void(*call.args[1:3]), slots, at, count)
+    word = builder.load(builder.bitcast(address, ir.IntType(count * bits).as_pointer()), align=1)
+    for i in range(count):
+        slot = builder.trunc(builder.lshr(word, word.type(i * bits)), ir.IntType(bits))
+        first = builder.mul(builder.zext(slot, at.type), step)
+        address = _address(context, builder, types.void(*call.args[0:3:2]), table, first, lanes)
+        rows.append(builder.load(builder.bitcast(address, one.type.as_pointer()), align=1))
+    return side_by_side(builder, rows)

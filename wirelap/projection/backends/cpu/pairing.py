@@ -1,4 +1,4 @@
-"""Sums of pairs: for each tile of columns, build the runs' table, then make the visits."""
+"""Sums of pairs, for floats and for words of bits."""
 
 from functools import cache
 from typing import Any
@@ -9,90 +9,60 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu import bits
-from wirelap.projection.backends.cpu.access import item, load, prefetch, store
+from wirelap.projection.backends.cpu.access import load, store
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, flat, fresh
+from wirelap.projection.backends.cpu.sharing import Task, lanes_for, run_tiles
 from wirelap.projection.backends.cpu.simd import filled
 from wirelap.projection.backends.cpu.tables import (
     NONFINITE,
-    Task,
+    SUM,
     count_lit,
-    fill_table,
+    fill_windows,
     kind_of,
-    lanes_for,
-    run_tiles,
+    read_rows,
     write_rows,
 )
-from wirelap.projection.backends.cpu.visits import RUNS, visit_at, visits_of
+from wirelap.projection.backends.cpu.visits import Order, quickest
+from wirelap.projection.backends.cpu.walking import walk, walk_cells
 from wirelap.projection.backends.runs import LONGEST
 from wirelap.projection.plan import Plan
 
 
 @cache
-def _summer(lanes: int, both: bool, kind: Any, *arrays: Any) -> Any:
-    words = kind is np.int64
+def _summer(lanes: int, width: int, kind: Any, *arrays: Any) -> Any:
+    floats, span = kind is not np.int64, lanes * width
 
     def sum_pairs(
         task: Task,
-        scratch: tuple[Array, Array, Array, Array],
-        plan: tuple[Array, Array, Array, Array],
+        scratch: tuple[Array, ...],
+        order: Order,
         out: Array,
         out_shape: Shape,
-        frame: Array,
-        shape: Shape,
-        other: Array,
-        other_shape: Shape,
+        frames: tuple[tuple[Array, Shape], tuple[Array, Shape]],
+        count: int,
     ) -> None:
-        (x, y, totals, lit), (visits, _, pairs, _) = scratch, plan
-        size, zero = len(lit) - 1, filled(load(x, 0, lanes), 0)
-        exact = False
-        for table, source, layout in ((x, frame, shape), (y, other, other_shape)):
-            fill_table(table, source, layout, task[0], size, lanes)
-            if not words:
-                exact |= kind_of(table, size, zero, lanes) == NONFINITE
-            for extra in range(1, LONGEST):
-                for row in range(size - extra):
-                    fewer = load(table, ((extra - 1) * size + row) * lanes, lanes)
-                    last = load(table, (row + extra) * lanes, lanes)
-                    store(
-                        table, (extra * size + row) * lanes, fewer | last if words else fewer + last
-                    )
-            if not both:
-                y = x
-                break
-        count_lit(lit, x, y, zero, lanes)
-        for row in range(task[1], task[2]):
-            store(totals, row * lanes, zero)
-        for visit in range(task[3], task[4]):
-            row, first, stop, dark = visit_at(visits, visit, lit)
-            if dark and not exact:
-                continue
-            prefetch(pairs, 2 * stop)
-            prefetch(pairs, 2 * stop + RUNS)
-            total = load(totals, row * lanes, lanes)
-            if exact:  # inf * (0 + 1) would hide a NaN, so take the cells one by one.
-                for run in range(first, stop):
-                    a, (extra, lowest) = (
-                        item(pairs, 2 * run) * lanes,
-                        divmod(item(pairs, 2 * run + 1), size),
-                    )
-                    for b in range(lowest * lanes, (lowest + extra + 1) * lanes, lanes):
-                        if not words:
-                            total = total + load(x, a, lanes) * load(y, b, lanes)
-                        if both:
-                            total = total + load(y, a, lanes) * load(x, b, lanes)
-            else:
-                for run in range(first, stop):
-                    a, b = item(pairs, 2 * run) * lanes, item(pairs, 2 * run + 1) * lanes
-                    if words:
-                        total = total | (load(x, a, lanes) & load(x, b, lanes))
-                    else:
-                        total = total + load(x, a, lanes) * load(y, b, lanes)
-                    if both:
-                        total = total + load(y, a, lanes) * load(x, b, lanes)
-            store(totals, row * lanes, total)
+        """With a `count` of two frames, each in turn gives the kept rows to the other's windows."""
+        tables, totals, lit = (scratch[0], scratch[1]), scratch[2], scratch[3]
+        size, zero = len(order[2]), filled(load(totals, 0, lanes), 0)
+        form, exact = (lanes, width, zero, filled(load(totals, 0, span), 0)), False
+        for i in range(count):
+            read_rows(tables[i], frames[i][0], frames[i][1], task[0], size, lanes)
+            count_lit(lit[i], tables[i], zero, lanes)
+            fill_windows(tables[i], tables[i], SUM, size, zero, lanes)
+            if floats:
+                exact |= kind_of(tables[i], size, zero, lanes) == NONFINITE
+        for row in range(task[1], task[2], width):
+            store(totals, row * lanes, form[3])
+        for i in range(count):
+            j = count - 1 - i
+            if not exact:
+                counts = lit[i], lit[j]
+                walk(totals, None, SUM, (tables[i], tables[j]), counts, order, task, form)
+            elif floats:
+                walk_cells(totals, None, SUM, (tables[i], tables[j]), order, task, form)
         write_rows(out, out_shape, 0, totals, size, task, lanes)
 
-    return kernel(sum_pairs, lanes, both, kind, *arrays)
+    return kernel(sum_pairs, lanes, width, kind, *arrays)
 
 
 def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
@@ -100,11 +70,10 @@ def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
         words = pair(plan, torch.from_numpy(bits.packed(frame)[None]), None)
         return bits.unpacked(words[0].numpy(), frame)
     out, *outputs = fresh((frame.shape[0], plan.size, frame.shape[2]), frame.dtype)
-    kind, both = NUMPY[frame.dtype], other is not None
-    lanes = lanes_for(frame, 4 if both else 8)
-    function = _summer(lanes, both, kind, plan.derived(visits_of).pairs.dtype)
-    scratch = [(LONGEST, kind), (LONGEST * both, kind), (1, kind)]
-    run_tiles(
-        function, plan, lanes, scratch, *outputs, *flat(frame), *flat(other if both else frame)
-    )
+    order, kind = plan.derived(quickest), NUMPY[frame.dtype]
+    frames = [flat(x) for x in (frame, other) if x is not None]
+    lanes = lanes_for(frame, order)
+    function = _summer(lanes, order.width, kind, order.slots.dtype)
+    scratch = [(LONGEST, kind), (LONGEST * (other is not None), kind), (1, kind)]
+    run_tiles(function, order, lanes, scratch, *outputs, (frames[0], frames[-1]), len(frames))
     return out

@@ -208,3 +208,38 @@ def bits_set(context: Any, builder: Any, call: Any, word: Any) -> Any:
 @operation(lambda word: types.int64)
 def lowest_bit(context: Any, builder: Any, call: Any, word: Any) -> Any:
     return builder.cttz(word, cgutils.true_bit)
+
+
+@operation(lambda a, b: a)
+def plus(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
+    """The sum of floats, or the "or" of words of bits."""
+    if isinstance(call.return_type.dtype, types.Float):
+        return builder.fadd(a, b, flags=["contract"])
+    return builder.or_(a, b)
+
+
+@operation(lambda a, b: a)
+def times(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
+    """The product of floats, or the "and" of words of bits."""
+    if isinstance(call.return_type.dtype, types.Float):
+        return builder.fmul(a, b, flags=["contract"])
+    return builder.and_(a, b)
+
+
+def side_by_side(builder: Any, parts: list[Any]) -> Any:
+    """One vector from a power of two of them."""
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    a, b = side_by_side(builder, parts[:half]), side_by_side(builder, parts[half:])
+    return _shuffle(builder, a, b, list(range(2 * a.type.count)))
+
+
+@operation(lambda x, like: like)
+def repeated(context: Any, builder: Any, call: Any, x: Any, like: Any) -> Any:
+    return side_by_side(builder, [x] * (like.type.count // x.type.count))
+
+
+@operation(lambda x: types.int64)
+def lanes_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    return context.get_constant(types.int64, x.type.count)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import wirelap as wl
@@ -98,7 +98,15 @@ def test_more_rows_than_sixteen_bits_can_number(device):
         torch.testing.assert_close(actual, list(oracle.coincidence(index, frame, reduce)))
 
 
-def test_cpu_bundles_rows_only_where_they_share_wires():
+@pytest.fixture
+def small_bundles(monkeypatch):
+    """Plan a small index as if it were large."""
+    monkeypatch.setattr(visits, "MANY", 0)
+    monkeypatch.setattr(bundles, "SAMPLE", 1000)
+    torch.manual_seed(0)
+
+
+def test_cpu_bundles_rows_only_where_they_share_wires(small_bundles):
     index, size = lattice(41)
     assert visits.quickest(planned(index, size)).width == bundles.WIDTH
     assert visits.quickest(planned(torch.arange(300).view(3, 100), 300)).width == 1
@@ -108,9 +116,7 @@ def test_cpu_bundles_rows_only_where_they_share_wires():
 @pytest.mark.parametrize("occupancy", [1, 0.03])
 @pytest.mark.parametrize("reduce", ["amax", "sum"])
 @pytest.mark.parametrize("tracked", [False, True])
-def test_cpu_on_rows_of_many_visits(monkeypatch, kind, occupancy, reduce, tracked):
-    monkeypatch.setattr(bundles, "SAMPLE", 1000)
-    torch.manual_seed(0)
+def test_cpu_on_rows_of_many_visits(small_bundles, kind, occupancy, reduce, tracked):
     index, size = lattice(41)
     frame = awkward(1, size, 37) if kind == "nonfinite" else torch.randn(1, size, 37)
     if kind in ("nonnegative", "negative plane"):
@@ -120,9 +126,9 @@ def test_cpu_on_rows_of_many_visits(monkeypatch, kind, occupancy, reduce, tracke
     check((index, size), "cpu", -2, frame, reduce, gradients=tracked and kind != "nonfinite")
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(size=st.integers(1, 14), cells=st.integers(1, 600), seed=st.integers(0, 99))
-def test_cpu_on_repeated_cells_and_planes_that_share_rows(size, cells, seed):
+def test_cpu_on_repeated_cells_and_planes_that_share_rows(small_bundles, size, cells, seed):
     torch.manual_seed(seed)
     index, frame = torch.randint(size, (3, cells)), awkward(1, size, 37, specials=())
     for reduce in ("amax", "sum"):
@@ -132,7 +138,28 @@ def test_cpu_on_repeated_cells_and_planes_that_share_rows(size, cells, seed):
 def test_cpu_on_one_column(monkeypatch):
     monkeypatch.setattr(sharing, "MANY", 0)
     torch.manual_seed(0)
-    check((torch.randint(200, (3, 400)), 200), "cpu", -1, awkward(1, 200, 1, specials=()), "amax")
+    frame = awkward(1, 200, 1, specials=())
+    check((torch.randint(200, (3, 400)), 200), "cpu", -1, frame, "amax", gradients=False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ticks", [1, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", ["lattice", "shuffled", "past 16 bits"])
+def test_cpu_on_large_indices(dtype, ticks, layout):
+    torch.manual_seed(0)
+    index, size = lattice(70)
+    if layout == "shuffled":
+        index = torch.randperm(size)[index]
+    offset = 70001 * (layout == "past 16 bits")
+    proj = wl.Projector.from_cells_chans(index + offset, size + offset)
+    frame = torch.randn(size + offset, ticks, dtype=dtype)
+    for reduce, x in [("sum", frame), ("amax", frame), ("amax", frame > 2)]:
+        expected = oracle.coincidence(index, x[offset:].to(dtype), reduce)
+        for tracked in {False, x.is_floating_point()}:
+            actual = proj.coincidence(x.clone().requires_grad_(tracked), reduce)
+            actual = tuple(y[offset:].to(dtype) for y in actual)
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])

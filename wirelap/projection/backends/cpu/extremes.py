@@ -57,8 +57,9 @@ def find_extremes(
         fill_windows(lows, highs, LEAST, size, zero, lanes)
         walk_signed((top, bottom), top_won, bottom_won, highs, lows, lit, order, task, form, part)
     else:
-        walk_cells(top, top_won, GREATEST, (highs, highs), order, task, form)
-        walk_cells(bottom, bottom_won, LEAST, (highs, highs), order, task, form)
+        for join in range(GREATEST, LEAST + 1):
+            totals, won = (top, top_won) if join == GREATEST else (bottom, bottom_won)
+            walk_cells(totals, won, join, (highs, highs), order, task, form)
     return kind
 
 

@@ -11,12 +11,10 @@ from torch import Tensor
 from wirelap.projection.backends.compiling import cpu_features
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.memory import aligned
-from wirelap.projection.backends.cpu.visits import ROWS, Visits
+from wirelap.projection.backends.cpu.visits import MANY, ROWS, Visits
 
 # A tile, a range of rows, and the range of their visits.
 Task = tuple[int, int, int, int, int]
-
-MANY = 2**16  # slots, below which a kernel just for one column is not worth compiling
 
 
 @cache
@@ -29,7 +27,7 @@ def lanes_for(frame: Tensor, order: Visits) -> int:
     registers = 4 if order.width == 1 else 8 // order.width
     most = min(64, registers * _register_bytes() // frame.itemsize)
     columns = frame.shape[0] * frame.shape[2]
-    if columns == 1 and order.width == 1 and len(order.slots) > MANY:
+    if columns == 1 and order.width == 1 and len(order.slots) >= MANY:
         return 1
     return 8 if columns <= min(16, most // 2) else most
 

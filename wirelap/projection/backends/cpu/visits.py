@@ -17,6 +17,7 @@ from wirelap.projection.plan import Plan
 
 STEPS = 32  # in a visit
 ROWS = 64  # that take turns
+MANY = 2**15  # entries or slots, below which no special plan or kernel repays its making
 
 
 class Visits(NamedTuple):
@@ -58,7 +59,7 @@ def in_order(plan: Plan) -> Visits:
 
 
 def quickest(plan: Plan) -> Visits:
-    planes = bundled(plan.index.numpy(), plan.size)
+    planes = bundled(plan.index.numpy(), plan.size) if 3 * plan.cells >= MANY else None
     if planes is None:
         return plan.derived(in_order)
     rows, slots = map(np.concatenate, zip(*planes, strict=True))

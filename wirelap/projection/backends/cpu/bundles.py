@@ -12,7 +12,7 @@ from wirelap.projection.backends.cpu.memory import Array
 from wirelap.projection.backends.runs import LONGEST, slot_type
 
 WIDTH = 4
-SAMPLE = 2**17  # about as many cells are tried before the whole index is sorted
+SAMPLE = 2**15  # about as many cells are tried before the whole index is sorted
 
 
 class Steps(NamedTuple):

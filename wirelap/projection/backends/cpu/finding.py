@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import kernel
+from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import item, on_stack
 from wirelap.projection.backends.cpu.bits import packed
@@ -21,6 +21,26 @@ def _stretches(plan: Plan) -> Array:
     """The bounds of each stretch of consecutive cells that share their first row."""
     rows = plan.index[0].numpy()
     return np.concatenate([[0], np.flatnonzero(rows[1:] != rows[:-1]) + 1, [plan.cells]])
+
+
+@helper
+def _sort_by_column(columns: Array, cells: Array, first: int, stop: int, word: int) -> None:
+    """Unpack each `cell * 64 + bit` in `columns`. A counting sort keeps the cells in order."""
+    places = on_stack(np.int64, 65)
+    for bit in range(65):
+        places[bit] = 0
+    for pair in range(first, stop):
+        places[(columns[pair] & 63) + 1] += 1
+    places[0] = first
+    for bit in range(64):
+        places[bit + 1] += places[bit]
+    for pair in range(first, stop):
+        bit = columns[pair] & 63
+        cells[places[bit]] = columns[pair] >> 6
+        places[bit] += 1
+    for bit in range(64):
+        for pair in range(places[bit - 1] if bit else first, places[bit]):
+            columns[pair] = word * 64 + bit
 
 
 @cache
@@ -36,7 +56,7 @@ def _finder(writes: bool, *arrays: Any) -> Any:
         out_cells: Array,
     ) -> None:
         """Count each word's pairs into `bounds[1:]`; or, given their running sum, list them."""
-        (_, cells, size), places = sizes, on_stack(np.int64, 65)
+        _, cells, size = sizes
         for word in range(share[0], len(bounds) - 1, share[1]):
             base, found = word * size, bounds[word] if writes else 0
             for stretch in range(len(stretches) - 1):
@@ -50,24 +70,10 @@ def _finder(writes: bool, *arrays: Any) -> Any:
                             found, lit = found + 1, lit & (lit - 1)
                     else:
                         found += bits_set(lit)
-            if not writes:
+            if writes:
+                _sort_by_column(out_columns, out_cells, bounds[word], found, word)
+            else:
                 bounds[word + 1] = found
-                continue
-            # A counting sort by column, which keeps the cells in order.
-            for bit in range(65):
-                places[bit] = 0
-            for pair in range(bounds[word], found):
-                places[(out_columns[pair] & 63) + 1] += 1
-            places[0] = bounds[word]
-            for bit in range(64):
-                places[bit + 1] += places[bit]
-            for pair in range(bounds[word], found):
-                bit = out_columns[pair] & 63
-                out_cells[places[bit]] = out_columns[pair] >> 6
-                places[bit] += 1
-            for bit in range(64):
-                for pair in range(places[bit - 1] if bit else bounds[word], places[bit]):
-                    out_columns[pair] = word * 64 + bit
 
     return kernel(find_pairs, writes, *arrays)
 
@@ -79,10 +85,8 @@ def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tens
     count = min(len(words), threads.threads_for(len(words) * plan.cells))
 
     def run(writes: bool, pairs: int) -> tuple[Array, Array]:
-        out, find = (
-            (np.empty(pairs, np.int64), np.empty(pairs, np.int64)),
-            _finder(writes, plan.index.dtype),
-        )
+        out = np.empty(pairs, np.int64), np.empty(pairs, np.int64)
+        find = _finder(writes, plan.index.dtype)
         threads.run(lambda thread: find((thread, count), *inputs, *out), range(count))
         return out
 

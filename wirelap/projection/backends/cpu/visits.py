@@ -34,8 +34,8 @@ Order = tuple[Array, Array, Array]  # the first three of those, which kernels ta
 
 def _arranged(plan: Plan, slots: Array, first: Array, row: Array, turn: Array) -> Visits:
     """Put in order the visits that start at the steps `first`."""
-    size, kept, windows = plan.size, slots[:, 0], slots[:, 1:].T
-    extra, lowest = np.divmod(np.ascontiguousarray(windows), size)
+    size, kept, windows = plan.size, slots[:, 0], np.ascontiguousarray(slots[:, 1:].T)
+    extra, lowest = np.divmod(windows, size)
     highest = (lowest + extra) * (windows != blank(size))
     fields = [row, first, np.append(first[1:], len(slots))]
     for least, most in ((kept, kept), (lowest.min(0), highest.max(0))):
@@ -43,7 +43,8 @@ def _arranged(plan: Plan, slots: Array, first: Array, row: Array, turn: Array) -
     order = np.lexsort((turn, row // ROWS))
     groups = np.searchsorted(row[order] // ROWS, np.arange(-(-size // ROWS) + 1))
     occupied = np.zeros(size, bool)
-    occupied[plan.index.numpy()] = True
+    for member, own in enumerate(windows):
+        occupied[row[np.minimum.reduceat(own, first) < blank(size)] + member] = True
     visits = np.stack(fields, 1, dtype=np.int32)[order]
     return Visits(visits.ravel(), slots.ravel(), occupied, groups, len(windows))
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from math import prod
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 import wirelap as wl
-from benchmarks.peers import Peers
+from benchmarks.peers import Peers, kept_apart, wrapped
 
 
 @dataclass
@@ -18,53 +20,81 @@ class Job:
     peers: Callable  # gives {name: function}; not called where wirelap is timed alone
     read: int = 0  # bytes of cell tensors that must be read
     written: int = 0  # and written
+    weights: torch.Tensor | None = None
 
-
-def with_backward(function):
-    def run(x):
-        x = x.detach().requires_grad_()
-        y = function(x)
-        y.backward(torch.ones_like(y))
-        return y.detach()
-
-    return run
+    def limit(self, speed):
+        return self.read / speed["read"] + self.written / speed["write"]
 
 
 def trained(job):
-    def peers():
-        return {name: with_backward(peer) for name, peer in job.peers().items()}
+    """The job with its backward, which writes what the forward read and reads what it wrote."""
+    ones = cache(lambda shape, dtype, device: torch.ones(shape, dtype=dtype, device=device))
 
-    return Job(job.input, with_backward(job.ours), peers, *[job.read + job.written] * 2)
+    def run(function, inputs):
+        results = tree_leaves(function(tree_map(lambda x: x.detach().requires_grad_(), inputs)))
+        torch.autograd.backward(results, [ones(y.shape, y.dtype, y.device) for y in results])
+        if job.weights is not None:
+            job.weights.grad = None
+        return [y.detach() for y in results]
+
+    if job.weights is not None:
+        job.weights.requires_grad_()
+    moved = job.read + job.written
+    return Job(job.input, partial(run, job.ours), lambda: wrapped(job.peers(), run), moved, moved)
 
 
 class Cases:
-    def __init__(self, index, size, dim, ticks, device, dtype=torch.float32, compile=True):
+    """`axes` are the batch and feature axes. `real`, (size, columns), replaces random frames."""
+
+    def __init__(
+        self, index, size, dim, ticks, device, dtype=torch.float32, compile=True, axes=(), real=None
+    ):
         self.index, self.size, self.dim, self.ticks = index.to(device), size, dim, ticks
         self.device, self.dtype, self.cells = device, dtype, index.shape[1]
+        self.axes, self.real = axes, real
         self.proj = wl.Projector.from_cells_chans(self.index, size, dim)
         self.peers = Peers(self.index, size, dim, compile)
-        self.bytes = self.cells * ticks * dtype.itemsize
+        self.bytes = self.cells * prod(axes) * ticks * dtype.itemsize
 
     def random(self, rows, draw=torch.rand):
         shape = (rows, self.ticks) if self.dim == -2 else (self.ticks, rows)
-        return draw(shape, device=self.device, dtype=self.dtype)
+        return draw((*self.axes, *shape), device=self.device, dtype=self.dtype)
 
-    def scatter(self, reduce, masked=False):
-        mask = self.random(self.cells) < 0.5 if masked else None
-        ours = partial(self.proj.scatter, reduce=reduce, mask=mask)
-        peers = partial(self.peers.scatter, reduce, self.dtype, mask)
-        return Job(
-            self.random(self.cells), ours, peers, self.bytes + (mask.numel() if masked else 0)
-        )
+    def frame(self, draw=torch.rand):
+        if self.real is None:
+            return self.random(self.size, draw)
+        frame = self.real.unflatten(1, (*self.axes, self.ticks)).movedim(0, self.dim)
+        return frame.to(self.device, self.dtype).contiguous()
 
-    def gather(self):
-        ours = partial(self.proj.gather, combine="sum")
-        return Job(
-            self.random(self.size), ours, partial(self.peers.gather, self.dtype), 0, self.bytes
-        )
+    def values(self, draw=torch.rand):
+        if self.real is None:
+            return self.random(self.cells, draw)
+        return self.proj.gather(self.frame(), "amin")
+
+    def _weights(self, wanted):
+        weights = torch.rand(self.index.shape, device=self.device, dtype=self.dtype)
+        return (weights, weights.nbytes) if wanted else (None, 0)
+
+    def scatter(self, reduce, mask=None, weighted=False, listed=False):
+        """`mask` is None, "full" or "cells"."""
+        if mask:
+            per_cell = torch.rand(self.cells, device=self.device)
+            mask = (self.random(self.cells) if mask == "full" else per_cell) < 0.5
+        weights, read = self._weights(weighted)
+        read += self.bytes * (3 if listed else 1) + (0 if mask is None else mask.numel())
+        values = [self.values() for _ in range(3)] if listed else self.values()
+        ours = partial(self.proj.scatter, reduce=reduce, weights=weights, mask=mask)
+        peers = partial(self.peers.scatter, reduce, self.dtype, mask, weights, listed)
+        return Job(values, ours, peers, read, 0, weights)
+
+    def gather(self, combine="sum", weighted=False):
+        weights, read = self._weights(weighted)
+        ours = partial(self.proj.gather, combine=combine, weights=weights)
+        peers = partial(self.peers.gather, self.dtype, combine, weights)
+        return Job(self.frame(), ours, peers, read, self.bytes, weights)
 
     def planes(self):
-        return Job(self.random(self.size), self.proj.gather, self.peers.planes, 0, 3 * self.bytes)
+        return Job(self.frame(), self.proj.gather, self.peers.planes, 0, 3 * self.bytes)
 
     def six_scatters(self, reduce="sum"):
         """Three planes of two faces, each with its own values, into one frame."""
@@ -81,7 +111,7 @@ class Cases:
             out = self.random(self.size, torch.zeros)
             for index, plane in zip(rows, values, strict=True):
                 spread = (index[:, None] if self.dim == -2 else index).expand_as(plane)
-                out.scatter_reduce_(self.dim, spread, plane, reduce)
+                out = kept_apart(out).scatter_reduce_(self.dim, spread, plane, reduce)
             return out
 
         values = [self.random(len(plane)) for plane in rows]
@@ -91,17 +121,31 @@ class Cases:
         def ours(x):
             return self.proj.coincidence(x, reduce).mp3
 
-        return Job(self.random(self.size, draw), ours, partial(self.peers.mp3, reduce))
+        return Job(self.frame(draw), ours, partial(self.peers.mp3, reduce))
+
+    def _hits(self):
+        return self.frame() < 0.02 if self.real is None else self.frame() > 0
 
     def hits(self):
-        hits = self.random(self.size) < 0.02
-        return Job(hits, lambda x: self.proj.coincidence(x).mp3, self.peers.hits)
+        return Job(self._hits(), lambda x: self.proj.coincidence(x).mp3, self.peers.hits)
 
-    def softmax(self, entropy=False):
-        ours = partial(self.proj.entropy if entropy else self.proj.softmax, plane=1)
-        peers = partial(self.peers.softmax, 1, entropy)
-        logits = self.random(self.cells, torch.randn)
-        return Job(logits, ours, peers, self.bytes, 0 if entropy else self.bytes)
+    def active(self):
+        hits = self._hits().flatten(0, -3) if self.axes else self._hits()
+        return Job(hits, lambda x: self.proj.active(x).cell, self.peers.active)
+
+    def softmax(self, entropy=False, plane=1):
+        ours = partial(self.proj.entropy if entropy else self.proj.softmax, plane=plane)
+        peers = partial(self.peers.softmax, plane, entropy)
+        return Job(self.values(torch.randn), ours, peers, self.bytes, 0 if entropy else self.bytes)
+
+    def step(self):
+        def straight_through(x):
+            soft = torch.sigmoid(4 * (x - 0.5))
+            return (x >= 0.5) + (soft - soft.detach())
+
+        frame, peers = self.frame(), {"eager": straight_through}
+        ours = partial(wl.step, threshold=0.5)
+        return Job(frame, ours, lambda: peers, frame.nbytes, frame.nbytes)
 
     def cellwise(self):
         mlp = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)).to(self.device, self.dtype)
@@ -112,7 +156,7 @@ class Cases:
         def peers():
             return {"eager": self.peers.there_and_back(fn, "sum")}
 
-        return trained(Job(self.random(self.size), partial(self.proj.cellwise, fn), peers))
+        return Job(self.frame(), partial(self.proj.cellwise, fn), peers)
 
     def rays(self):
         """A weighted sum of 256 voxels for each ray, through a volume of 32^3."""
@@ -139,9 +183,9 @@ JOBS = {
     "coincidence sum + backward": (lambda c: trained(c.coincidence("sum")), 64, 600),
     "coincidence amax + backward": (lambda c: trained(c.coincidence("amax")), 64, 600),
     "coincidence bool": (Cases.hits, 600, 600),
-    "masked scatter sum": (lambda c: c.scatter("sum", masked=True), 64, 600),
+    "masked scatter sum": (lambda c: c.scatter("sum", mask="full"), 64, 600),
     "softmax": (Cases.softmax, 64, 600),
     "entropy": (lambda c: c.softmax(entropy=True), 64, 600),
-    "cellwise MLP + backward": (Cases.cellwise, 8, 64),
+    "cellwise MLP + backward": (lambda c: trained(c.cellwise()), 8, 64),
     "ray tracer": (Cases.rays, 1, 1),
 }

@@ -61,7 +61,7 @@ def memory():
     jobs = {
         "coincidence sum": lambda c: trained(c.coincidence("sum")),
         "coincidence amax": lambda c: trained(c.coincidence("amax")),
-        "cellwise MLP": Cases.cellwise,
+        "cellwise MLP": lambda c: trained(c.cellwise()),
     }
     for name, make in jobs.items():
         small = make(cases(32 if "coincidence" in name else 1))

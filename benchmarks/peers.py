@@ -1,7 +1,7 @@
 """The ways to do each job without wirelap. Their indices are prepared outside the timing."""
 
 import warnings
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from math import inf
 
@@ -16,10 +16,22 @@ else:
     torch_scatter = None
 
 BLOCK = 8192
+NEUTRAL = {"sum": 0.0, "amax": -inf, "amin": inf}
+COMBINE = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+
+
+def wrapped(peers, around):
+    """`around(peer, x)` in place of each peer."""
+    return {name: partial(around, peer) for name, peer in peers.items()}
+
+
+def kept_apart(out):
+    """The backward of `scatter_reduce_` needs each call's own result."""
+    return out.clone() if out.requires_grad else out
 
 
 class Peers:
-    """Each method returns {name: function} for a (K, N) index and tensors of two axes."""
+    """Each method returns {name: function} for a (K, N) index and `dim` -2 or -1."""
 
     def __init__(self, index, size, dim, compile=True):
         self.index, self.size, self.dim, self.compile = index, size, dim, compile
@@ -40,80 +52,122 @@ class Peers:
 
     def _rows_first(self, function):
         """Adapt a function of (rows, ticks) to this layout."""
-        return function if self.dim == -2 else lambda x: function(x.T.contiguous()).T.contiguous()
+
+        def run(x):
+            x = x.movedim(self.dim, 0)
+            y = function(x.flatten(1).contiguous())
+            return y.unflatten(1, x.shape[1:]).movedim(0, self.dim).contiguous()
+
+        return run
 
     def _reduce_into(self, out, rows, values, reduce):
         return out.scatter_reduce(self.dim, self._along(rows).expand_as(values), values, reduce)
 
     @cached_property
     def _by_row(self):
-        rows, order = self.index.flatten().sort(stable=True)
+        """Where each row's entries start, and then their cells and their places in the index."""
+        rows, order = self.index.flatten().int().sort(stable=True)
         starts = torch.searchsorted(rows, torch.arange(self.size + 1, device=rows.device))
-        return starts.int(), (order % self.index.shape[1]).int()
+        return starts.int(), (order % self.index.shape[1]).int(), order
 
-    def _matrix(self, starts, columns, width, dtype):
-        ones = torch.ones(len(columns), dtype=dtype, device=columns.device)
-        return torch.sparse_csr_tensor(starts, columns, ones, (len(starts) - 1, width))
+    def _matrix(self, starts, columns, width, dtype, weights):
+        if weights is None:
+            weights = torch.ones(len(columns), dtype=dtype, device=columns.device)
+        return torch.sparse_csr_tensor(starts, columns, weights.detach(), (len(starts) - 1, width))
 
-    def scatter(self, reduce, dtype=torch.float32, mask=None):
-        fill = 0.0 if reduce == "sum" else -inf
-        starts, cells = self._by_row
+    def _averaged(self, sums):
+        counts = self._along(self.index.flatten().bincount(minlength=self.size).clamp_min(1))
+        return wrapped(sums, lambda total, x: total(x) / counts)
 
-        def expanded(values):
-            out = self._frame(values, fill)
-            for rows in self.index:
-                out.scatter_reduce_(self.dim, self._along(rows).expand_as(values), values, reduce)
-            return out
+    def _weighted(self, values, weights, k):
+        return values if weights is None else values * self._along(weights[k])
 
-        def indexed(values):
-            out = self._frame(values, fill)
-            for rows in self.index:
-                if reduce == "sum":
-                    out.index_add_(self.dim, rows, values)
-                else:
-                    out.index_reduce_(self.dim, rows, values, reduce)
-            return out
+    def scatter(self, reduce, dtype=torch.float32, mask=None, weights=None, listed=False):
+        if reduce == "mean":
+            return self._averaged(self.scatter("sum", dtype))
+        fill = NEUTRAL[reduce]
 
-        def extension(values):
-            out = self._frame(values, fill)
-            for rows in self.index:
-                torch_scatter.scatter(values, rows, self.dim, out, reduce=reduce.lstrip("a"))
-            return out
+        def by_planes(accumulate):
+            def run(values):
+                out = self._frame(values[0] if listed else values, fill)
+                for k, rows in enumerate(self.index):
+                    plane = self._weighted(values[k] if listed else values, weights, k)
+                    out = kept_apart(out)
+                    accumulate(out, rows, plane)
+                return out
 
-        def bags(values):
-            return embedding_bag(cells, values, starts[:-1], mode=reduce.lstrip("a"))
+            return run
+
+        def expanded(out, rows, values):
+            out.scatter_reduce_(self.dim, self._along(rows).expand_as(values), values, reduce)
+
+        def indexed(out, rows, values):
+            if reduce == "sum":
+                out.index_add_(self.dim, rows, values)
+            else:
+                out.index_reduce_(self.dim, rows, values, reduce)
+
+        def extension(out, rows, values):
+            torch_scatter.scatter(values, rows, self.dim, out, reduce=reduce.lstrip("a"))
 
         peers = {"scatter_reduce_": expanded, "index_add_/index_reduce_": indexed}
-        peers["embedding_bag"] = self._rows_first(bags)
-        matrix = self._matrix(starts, cells, self.index.shape[1], dtype)
+        if torch_scatter:
+            peers["torch_scatter"] = extension
+        peers = {name: by_planes(accumulate) for name, accumulate in peers.items()}
+        if not listed:
+            peers |= self._sorted_scatter(reduce, dtype, weights)
+        if mask is not None:
+            mask = self._along(mask) if mask.ndim == 1 else mask
+            peers = wrapped(peers, lambda peer, x: peer(torch.where(mask, x, fill)))
+        return self._with_compiled(peers, "scatter_reduce_")
+
+    def _sorted_scatter(self, reduce, dtype, weights):
+        starts, cells, order = self._by_row
+        fixed = None if weights is None else weights.detach().flatten()[order]
+
+        def bags(values):
+            learned = weights is not None and weights.requires_grad
+            each = weights.flatten()[order] if learned else fixed
+            mode = reduce.lstrip("a")
+            return embedding_bag(cells, values, starts[:-1], mode=mode, per_sample_weights=each)
+
+        peers = {} if reduce == "amin" else {"embedding_bag": self._rows_first(bags)}
+        if weights is not None and weights.requires_grad:
+            return peers
+        matrix = self._matrix(starts, cells, self.index.shape[1], dtype, fixed)
         if reduce == "sum" and dtype.itemsize > 2:
             peers["CSR sparse.mm"] = self._rows_first(lambda x: matrix @ x)
             if self.dim == -1 and self.index.is_cuda:
                 peers["CSR sparse.mm, transposed"] = lambda x: (matrix @ x.T).T.contiguous()
         elif not self.index.is_cuda:
             peers["CSR sparse.mm"] = self._rows_first(lambda x: torch.sparse.mm(matrix, x, reduce))
-        if torch_scatter:
-            peers["torch_scatter"] = extension
-        if mask is not None:
-            peers = {n: lambda x, f=f: f(torch.where(mask, x, fill)) for n, f in peers.items()}
-        return self._with_compiled(peers, "scatter_reduce_")
+        return peers
 
-    def gather(self, dtype=torch.float32):
+    def gather(self, dtype=torch.float32, combine="sum", weights=None):
+        if combine == "mean":
+            return wrapped(self.gather(dtype), lambda total, x: total(x / len(self.index)))
         bags = self.index.T.contiguous().int()
         starts = torch.arange(len(bags) + 1, device=bags.device, dtype=torch.int32) * bags.shape[1]
-        matrix = self._matrix(starts, bags.flatten(), self.size, dtype)
+        each = None if weights is None else weights.T.contiguous()
+        learned = weights is not None and weights.requires_grad
 
         def selected(x):
-            out = x.index_select(self.dim, self.index[0])
-            for rows in self.index[1:]:
-                out += x.index_select(self.dim, rows)
+            out = self._weighted(x.index_select(self.dim, self.index[0]), weights, 0)
+            for k in range(1, len(self.index)):
+                plane = self._weighted(x.index_select(self.dim, self.index[k]), weights, k)
+                out = COMBINE[combine](out, plane, out=None if out.requires_grad else out)
             return out
 
-        peers = {
-            "index_select": selected,
-            "embedding_bag": self._rows_first(lambda x: embedding_bag(bags, x, mode="sum")),
-        }
-        if dtype.itemsize > 2:
+        def bagged(x):
+            own = weights.T.contiguous() if learned else each
+            return embedding_bag(bags, x, mode=combine.lstrip("a"), per_sample_weights=own)
+
+        peers = {"index_select": selected}
+        if combine in ("sum", "amax"):
+            peers["embedding_bag"] = self._rows_first(bagged)
+        if combine == "sum" and dtype.itemsize > 2 and not learned:
+            flat = None if each is None else each.flatten()
+            matrix = self._matrix(starts, bags.flatten(), self.size, dtype, flat)
             peers["CSR sparse.mm"] = self._rows_first(lambda x: matrix @ x)
         return self._with_compiled(peers, "index_select")
 
@@ -135,6 +189,9 @@ class Peers:
         return run
 
     def mp3(self, reduce):
+        if reduce == "mean":
+            return self._averaged(self.mp3("sum"))
+
         def product(u, v, w):
             return u * v * w
 
@@ -157,6 +214,15 @@ class Peers:
 
         ticks = -3 - self.dim
         return {"SPNG": lambda x: torch.cat([some_ticks(p) for p in x.split(64, ticks)], ticks)}
+
+    def active(self):
+        """The cells of the lit pairs, in order of batch and tick."""
+
+        def selected(hits):
+            u, v, w = (hits.index_select(self.dim, rows) for rows in self.index)
+            return (u & v & w).movedim(self.dim, -1).nonzero()[:, -1]
+
+        return {"index_select, nonzero": selected}
 
     def softmax(self, plane, entropy=False):
         rows, dim = self.index[plane], self.dim

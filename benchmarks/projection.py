@@ -3,6 +3,7 @@
 import argparse
 import json
 from functools import partial
+from math import inf, nan
 from pathlib import Path
 
 import numpy as np
@@ -34,19 +35,19 @@ def rates(device, count):
 def sample(result):
     """Enough of a result to compare, without holding a cell tensor."""
     leaves = [y.flatten()[:: 1 + 2 * (y.numel() >> 22)] for y in tree_leaves(result)]
-    return torch.cat(leaves).float().nan_to_num(neginf=0)  # peers leave -inf in empty rows
+    return torch.cat(leaves).float().nan_to_num(nan, 0, 0)  # peers leave infinities in empty rows
 
 
-def timed(function, job, device, budget, compiles=True):
-    """A call that compiles nothing and takes seconds is timed only once."""
+def timed(function, job, device, budget, hopeless=inf):
+    """A first call that takes over `hopeless` seconds is not repeated."""
     call = partial(function, job.input)
     first, result, memory = measure.peak(call, device)
     seconds, result = first, sample(result)
-    if compiles or first < 3:
+    if first < hopeless:
         seconds, _, memory = measure.peak(call, device)
         del _
-    if seconds < 2 * budget:
-        seconds = min(seconds, measure.best(call, device, budget))
+        if seconds < 2 * budget:
+            seconds = min(seconds, measure.best(call, device, budget))
     return {"seconds": min(first, seconds), "bytes": memory, "first": first}, result
 
 
@@ -55,8 +56,11 @@ def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
     ours, expected = timed(job.ours, job, device, budget)
     peers, dropped = {}, {}
     for name, peer in job.peers().items() if with_peers else ():
+        # A first call on a GPU, or of a compiler, says little about the later ones.
+        beaten = [0.1 + 3 * timing["seconds"] for timing in peers.values() if device == "cpu"]
+        hopeless = inf if name == "torch.compile" else min([3, *beaten])
         try:
-            timing, result = timed(peer, job, device, budget, name == "torch.compile")
+            timing, result = timed(peer, job, device, budget, hopeless)
         except RuntimeError as error:  # out of memory, or no kernel for this type or size
             dropped[name] = str(error).splitlines()[0][:120]
             continue
@@ -78,8 +82,7 @@ def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None, s
             torch.manual_seed(0)
             count = ticks or usual[device == "cuda"]
             job = make(Cases(index, size, dim, count, device, compile=not ticks))
-            limit = job.read / speed["read"] + job.written / speed["write"]
-            row = {"name": name, "dim": dim, "ticks": count, "limit": limit}
+            row = {"name": name, "dim": dim, "ticks": count, "limit": job.limit(speed)}
             rows.append(
                 row | compare(job, device, with_peers, 0.1 if device == "cuda" or ticks else 0.6)
             )

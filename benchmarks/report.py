@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import median
 
 from matplotlib.figure import Figure
 
@@ -42,6 +43,30 @@ def table(results):
     return f"{results['hardware']}; {speeds}.\n\n{HEADER}\n{lines}"
 
 
+def meets_aim(row):
+    return ratio(row) >= 2 or row["ours"]["seconds"] <= 1.3 * row["limit"]
+
+
+def survey(results):
+    rows = [row for row in results["rows"] if row["peers"] and fastest(row)[1]["seconds"] > 1e-3]
+    rows.sort(key=lambda row: (meets_aim(row), ratio(row)))
+    counts = (
+        f"{results['hardware']}. Of {len(results['rows'])} cases (seed {results['seed']}), "
+        f"{len(rows)} have a fastest peer that gives the same result and takes over 1 ms."
+    )
+    if not rows:
+        return counts
+    missed = sum(not meets_aim(row) for row in rows)
+    worst = max(5, missed)
+    shown = rows[:worst] + rows[worst:][-3:]
+    lines = "\n".join(line(row | {"name": f"{row['number']}. {row['name']}"}) for row in shown)
+    return (
+        f"{counts} The median ratio is {median(map(ratio, rows)):.1f}x. {missed} are neither twice "
+        "as fast as that peer nor within 1.3 times their limit. The worst, and the three best:"
+        f"\n\n{HEADER}\n{lines}"
+    )
+
+
 def fill(page, name, text):
     """Replace what stands between `<!-- name -->` and `<!-- end -->` in a page."""
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -72,6 +97,8 @@ def publish():
     saved = {name: json.loads(path.read_text()) for name, path in found.items() if path.exists()}
     for name, results in saved.items():
         fill(DOCS / ("speed.md" if name == "cpu" else "gpu.md"), name, table(results))
+    if (path := RESULTS / "survey.json").exists():
+        fill(DOCS / "speed.md", "survey", survey(json.loads(path.read_text())))
     chart(list(saved.values()), DOCS / "img" / "speed.png")
 
 

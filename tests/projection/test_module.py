@@ -223,7 +223,7 @@ def shares(monkeypatch):
     """Share out even the work that packs or skips entries, and list each call's task count."""
     counts, run = [], threads.run
     monkeypatch.setattr(threads, "GRAIN", 2**8)
-    monkeypatch.setattr(threads, "run", lambda f, tasks: (counts.append(len(tasks)), run(f, tasks)))
+    monkeypatch.setattr(threads, "run", lambda *given: (counts.append(len(given[1])), run(*given)))
     return counts
 
 

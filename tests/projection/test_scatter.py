@@ -98,3 +98,10 @@ def test_calls_accumulate_into_slices_of_one_output(device, reduce):
         return stack.sum(0) if reduce == "sum" else oracle.first_extreme(stack, reduce, 0)
 
     agree(ours, plain, [awkward(1, 23, 7), awkward(1, 150, 7)], device)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+@pytest.mark.parametrize("ticks", [1, 19])
+def test_long_runs_of_a_row_that_other_planes_share(device, reduce, ticks):
+    rows = torch.cat([INDEX[:1] // 6, INDEX[1:]]).sort(1).values.repeat(1, 9)
+    check(device, -2, reduce, awkward(1, 1350, ticks, specials=()), rows=rows, gradients=False)

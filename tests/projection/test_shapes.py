@@ -1,5 +1,9 @@
 """Any tick count, axis, stride and floating type."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -99,3 +103,24 @@ def test_any_axis_and_strides(device, data):
     actual = [y.movedim(axis, -2).cpu() for y in everything(proj, frame, values)]
     expected = plainly(frame.movedim(axis, -2).cpu(), values.movedim(axis, -2).cpu())
     torch.testing.assert_close(actual, list(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_tensors_beyond_the_cache_take_other_tiles(dim):
+    index = INDEX.repeat(1, 2**13 // CELLS + 1)
+    proj = wl.Projector.from_cells_chans(index, SIZE, dim)
+    agree(
+        lambda x: proj.gather(x, "sum"),
+        lambda x: oracle.gather(index, x, "sum"),
+        [torch.randn(1, SIZE, 128)],
+        "cpu",
+        dim,
+        rtol=1e-4,
+        atol=2e-3,
+    )
+
+
+@pytest.mark.long
+def test_processor_that_cannot_convert_float16(tmp_path):
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": tmp_path}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "half_types and cpu"]
+    assert subprocess.run(command, env=os.environ | generic).returncode == 0

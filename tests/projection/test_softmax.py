@@ -49,3 +49,22 @@ def test_small_probabilities_keep_their_precision(device, dtype):
     proj = wl.Projector.from_cells_chans(INDEX * 0, 23).to(device)
     actual = proj.softmax(logits.to(device), 0).cpu()
     torch.testing.assert_close(actual, logits.softmax(0), rtol=100 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize(("ticks", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+def test_few_ticks(device, ticks, dtype):
+    index = INDEX.sort(1).values
+    proj = wl.Projector.from_cells_chans(index, 23).to(device)
+    logits = torch.randn(1, 150, ticks).to(dtype)
+    logits[:, ::7] = -inf
+
+    def plain(x):
+        results = oracle.softmax(index[0], x.float(), None), oracle.entropy(index[0], 23, x.float())
+        return [y.to(dtype) for y in results]
+
+    def ours(x):
+        return proj.softmax(x, 0), proj.entropy(x, 0)
+
+    tolerance = dict.fromkeys(["rtol", "atol"], max(1e-5, 2 * torch.finfo(dtype).eps))
+    agree(ours, plain, [logits], device, **tolerance)
+    agree(ours, plain, [logits], device, gradients=False, **tolerance)

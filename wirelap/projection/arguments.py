@@ -28,11 +28,19 @@ class Layout(NamedTuple):
     def shape(self, length: int) -> tuple[int, ...]:
         return (*self.before, length, *self.after)
 
+    # A reshape would serve in each case, but is a tenth of a small call.
+
     def fold(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(prod(self.before), tensor.shape[len(self.before)], prod(self.after))
+        before, after = self
+        if tensor.ndim == 2:
+            return tensor.unsqueeze(2 if before else 0)
+        return tensor.reshape(prod(before), tensor.shape[len(before)], prod(after))
 
     def unfold(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(*self.before, tensor.shape[1], *self.after)
+        before, after = self
+        if len(before) + len(after) == 1:
+            return tensor.squeeze(2 if before else 0)
+        return tensor.reshape(*before, tensor.shape[1], *after)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,7 +90,7 @@ def layout_of(name: str, tensor: Tensor, dim: int, length: int, unit: str) -> La
     if not -len(shape) <= dim < len(shape):
         raise InputError(f"{name} has shape {shape}, so no dim={dim} to hold {length} {unit}")
     axis = dim % len(shape)
-    if _differ(shape[axis : axis + 1], (length,)):
+    if not isinstance(shape[axis], Tensor) and shape[axis] != length:  # a tensor, if traced
         raise InputError(
             f"{name} has shape {shape}, with {shape[axis]} along dim={dim}, "
             f"but the index has {length} {unit}"
@@ -137,6 +145,23 @@ def mask_for(entries: Entries, mask: Tensor | None, layout: Layout) -> Tensor | 
     return layout.fold(mask.expand(shape))
 
 
+def _planes_layout(
+    name: str, planes: Sequence[Tensor | None], entries: Entries, dim: int
+) -> tuple[Tensor, Layout]:
+    """Check values that are given plane by plane, and return the first with their layout."""
+    if len(planes) != entries.planes:
+        raise InputError(f"{name} has {len(planes)} items, but the index {entries.planes} planes")
+    given = [plane for plane in planes if plane is not None]
+    if not given:
+        raise InputError(f"{name} must hold at least one tensor")
+    first, layout = given[0], values_layout(name, given[0], entries, dim)
+    for other in given[1:]:
+        check_tensor(name, other, entries, (first.dtype,))
+        if _differ(other.shape, first.shape):
+            raise InputError(f"{name} mixes shapes {tuple(first.shape)} and {tuple(other.shape)}")
+    return first, layout
+
+
 def checked_sources(
     entries: Entries,
     dim: int,
@@ -146,27 +171,13 @@ def checked_sources(
     name: str = "values",
 ) -> tuple[list[Source], Layout]:
     """Check the arguments of a scatter."""
-    if not isinstance(values, list | tuple):
-        given = [values]
-    elif len(values) != entries.planes:
-        raise InputError(f"{name} has {len(values)} items, but the index {entries.planes} planes")
+    if isinstance(values, (list, tuple)):
+        first, layout = _planes_layout(name, values, entries, dim)
+        folded: Values = [None if plane is None else layout.fold(plane) for plane in values]
     else:
-        given = [plane for plane in values if plane is not None]
-    if not given:
-        raise InputError(f"{name} must hold at least one tensor")
-    first = given[0]
-    layout = values_layout(name, first, entries, dim)  # type: ignore[arg-type]
-    assert isinstance(first, Tensor)
-    for other in given[1:]:
-        check_tensor(name, other, entries, (first.dtype,))  # type: ignore[arg-type]
-        assert isinstance(other, Tensor)
-        if _differ(other.shape, first.shape):
-            raise InputError(f"{name} mixes shapes {tuple(first.shape)} and {tuple(other.shape)}")
-    folded: Values = (
-        layout.fold(values)
-        if isinstance(values, Tensor)
-        else [None if plane is None else layout.fold(plane) for plane in values]
-    )
+        first = values  # type: ignore[assignment]
+        layout = values_layout(name, first, entries, dim)
+        folded = layout.fold(first)
     weights, mask = weights_for(entries, weights, first.dtype), mask_for(entries, mask, layout)
     return sources_of(entries, folded, weights, mask), layout
 

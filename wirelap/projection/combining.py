@@ -68,6 +68,9 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> linear.Gradients:
         index, frame, weights = ctx.saved_tensors
         entries = linear.rebuilt(index, ctx.span)
+        kernel = operators.shortcut("combine_gradient", entries, grad, frame)
+        if kernel is not None and weights is None:
+            return None, None, kernel(frame, grad, ctx.combine), None, None, None
         if ctx.combine == "prod":
             shares = _product_rule(entries, frame, weights, grad)
         else:

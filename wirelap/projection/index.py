@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, linear
+from wirelap.projection import arguments, linear, modes
 from wirelap.projection.arguments import Values, cast, check_choice, result_type
 from wirelap.projection.combining import COMBINES, combined, planes_of
 from wirelap.projection.plan import Entries, planned
@@ -134,4 +134,7 @@ class PersistentIndex(nn.Module):
         new = layout.unfold(reduced(sources, reduce, NEUTRAL[reduce]))
         if reduce == "sum":
             return out.add_(new)
-        return out.copy_(torch.where(beats(new, out, reduce), new, out))
+        if entries.portable or modes.tracked(out, new):
+            return out.copy_(torch.where(beats(new, out, reduce), new, out))
+        # Several times faster, but it would split the gradient of a tie.
+        return out.copy_(torch.maximum(out, new) if reduce == "amax" else torch.minimum(out, new))

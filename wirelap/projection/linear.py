@@ -145,7 +145,7 @@ class _Take(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return _Route.apply(grad, ctx.saved_tensors[0], ctx.size), None
+        return route(grad, ctx.saved_tensors[0], ctx.size), None
 
 
 class _Route(torch.autograd.Function):
@@ -207,4 +207,10 @@ def pair(entries: Entries, frame: Tensor, other: Tensor | None = None) -> Tensor
 def take(source: Tensor, targets: Tensor) -> Tensor:
     """`source[b, targets[b, i, a], a]`, or 0 for a target of -1, with a reproducible gradient."""
     result: Tensor = _Take.apply(source, targets)
+    return result
+
+
+def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    """The adjoint of `take`, for a source of `size` rows."""
+    result: Tensor = _Route.apply(values, targets, size)
     return result

@@ -4,15 +4,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+_ORDINARY = Tensor, torch.nn.Parameter
 
 
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
 def tracked(*tensors: Tensor | None) -> bool:
@@ -26,28 +29,28 @@ def tracked(*tensors: Tensor | None) -> bool:
 
 def tracing() -> bool:
     """Whether TorchScript's tracer is recording."""
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not is_compiling() and _C._is_tracing()
 
 
-def plain(arguments: Iterable[object]) -> bool:
+def plain(arguments: Iterable[Any]) -> bool:
     """Whether the tensors among the arguments are ordinary memory, and nothing is tracing."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if is_compiling() or _C._is_tracing():
         return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
         return False
     for item in arguments:
-        if isinstance(item, Tensor) and (
-            type(item) not in (Tensor, torch.nn.Parameter)
-            or not torch._C._has_storage(item)
-            or item.is_neg()
-        ):
+        kind = type(item)
+        if kind in _ORDINARY:
+            if not _C._has_storage(item) or item.is_neg():
+                return False
+        elif issubclass(kind, Tensor):
             return False
     return True
 
 
 def nodes_made() -> int:
     """The sequence number that this thread's next autograd node will get."""
-    return int(torch._C._autograd._get_sequence_nr())
+    return int(_C._autograd._get_sequence_nr())
 
 
 def older(node: Any, since: int) -> bool:

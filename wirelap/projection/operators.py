@@ -1,6 +1,7 @@
 """The backends' primitives as torch operators, so that compile, export and vmap can see them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,13 +105,16 @@ def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
 def _primitive(name: str, schema: str, nothing: Callable[..., Any]) -> Callable[..., Any]:
     """Register a primitive that takes a plan, and return it as a function of `Entries`."""
 
-    def run(index: Tensor, span: Sequence[int], data: Tensor, *rest: Any) -> Any:
-        if span[4] == 0 or data.numel() == 0:
-            return nothing(span, data, *rest)
-        return getattr(backend_for(data.device), name)(plan_of(index, span), data, *rest)
+    def run(index: Tensor, span: Sequence[int], args: tuple[Any, ...]) -> Any:
+        if span[4] == 0 or args[0].numel() == 0:
+            return nothing(span, *args)
+        return getattr(backend_for(args[0].device), name)(plan_of(index, span), *args)
 
     op = _register(
-        name, f"(Tensor index, SymInt[] span, {schema}", run, lambda _, *args: nothing(*args)
+        name,
+        f"(Tensor index, SymInt[] span, {schema}",
+        lambda index, span, *args: run(index, span, args),
+        lambda _, *args: nothing(*args),
     )
 
     def call(entries: Entries, *args: Any) -> Any:
@@ -119,9 +123,23 @@ def _primitive(name: str, schema: str, nothing: Callable[..., Any]) -> Callable[
             plan = Plan(cut(index, span), entries.size, entries.planes, entries.cells)
             return getattr(reference, name)(plan, *args)
         # Going round the dispatcher saves a third of the time of a small call.
-        return run(index, span, *args) if modes.plain(args) else op(index, span, *args)
+        return run(index, span, args) if modes.plain(args) else op(index, span, *args)
 
     return call
+
+
+def shortcut(
+    name: str, entries: Entries, data: Tensor, *others: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """A kernel for something that is otherwise composed of primitives, with its plan given.
+
+    It has no derivatives and no tracer can see it, so it is offered only where none is asked for.
+    """
+    tensors = data, *others
+    if entries.portable or not modes.plain(tensors) or modes.tracked(*tensors) or not data.numel():
+        return None
+    kernel = getattr(backend_for(data.device), name, None)
+    return kernel and partial(kernel, plan_of(entries.rows, entries.span))
 
 
 gather: Callable[..., Tensor] = _primitive(

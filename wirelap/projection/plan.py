@@ -70,6 +70,7 @@ class Plan:
 
 
 _alive: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+_owners: WeakValueDictionary[int, Plan] = WeakValueDictionary()
 
 
 def _identity(index: Tensor, size: int) -> Hashable:
@@ -93,7 +94,8 @@ def planned(index: Tensor, size: int) -> Plan:
             )
         dtype = torch.uint16 if size <= 2**16 else torch.int32
         narrow = index.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    plan = _alive[_identity(narrow, size)] = Plan(narrow, size, *narrow.shape)
+    plan = Plan(narrow, size, *narrow.shape)
+    _alive[_identity(narrow, size)] = _owners[id(narrow)] = plan
     return plan
 
 
@@ -110,7 +112,9 @@ def _part(plan: Plan, *span: int) -> Plan:
 
 def plan_of(index: Tensor, span: Sequence[int]) -> Plan:
     """Find the plan behind an operator's arguments. A foreign tensor is checked afresh."""
-    plan = _alive.get(_identity(index, span[0])) or planned(index, span[0])
+    plan = _owners.get(id(index))
+    if plan is None or plan.size != span[0]:  # A tracer passes another view of the same memory.
+        plan = _alive.get(_identity(index, span[0])) or planned(index, span[0])
     if span[2] == plan.planes and span[4] == plan.cells:
         return plan
     return plan.derived(_part, *span)

@@ -122,8 +122,8 @@ class Projector(PersistentIndex):
         check_choice("plane", plane, (0, 1, 2))
         entries = self._entries().of_plane(plane)
         layout = arguments.values_layout("logits", logits, entries, self.dim)
-        out = operation(entries, layout.fold(logits), arguments.mask_for(entries, mask, layout))
-        return layout.unfold(cast(out, result_type(logits, "sum")))
+        folded, mask = layout.fold(logits), arguments.mask_for(entries, mask, layout)
+        return layout.unfold(operation(entries, folded, mask, result_type(logits, "sum")))
 
     def softmax(self, logits: Tensor, plane: int, mask: Tensor | None = None) -> Tensor:
         """Normalise (..., N, T) over the cells that share a channel of one plane (0, 1 or 2).

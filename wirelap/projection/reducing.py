@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,19 +69,49 @@ def _count(entries: Entries, mask: Tensor | None) -> Tensor:
     return linear.scatter(entries, ones, None, mask).long()
 
 
+class _Extreme(torch.autograd.Function):
+    """An amax or amin without weights, and its winners."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        index: Tensor,
+        span: Sequence[int],
+        values: Tensor,
+        mask: Tensor | None,
+        reduce: str,
+        empty: float,
+    ) -> tuple[Tensor, Tensor]:
+        entries = linear.rebuilt(index, span)
+        value, winners = operators.scatter(entries, values, None, mask, reduce, empty, True)
+        return value, winners
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.span, ctx.dtype = inputs[1], inputs[2].dtype
+        ctx.save_for_backward(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _winners: Tensor) -> linear.Gradients:
+        _, _, planes, _, cells = ctx.span
+        to_values = linear.route(grad.to(ctx.dtype), ctx.saved_tensors[0] // planes, cells)
+        return None, None, to_values, None, None, None
+
+
 def _extreme(source: Source, reduce: str, empty: float, numbered: bool) -> Partial:
     entries, values, weights, mask = source
     if not linear.differentiated(entries, values, weights):
         found = operators.scatter(entries, values, weights, mask, reduce, empty, numbered)
         return Partial(found[0], found[1] if numbered else None)
-    fixed = None if weights is None else weights.detach()
-    _, winners = operators.scatter(entries, values.detach(), fixed, mask, reduce, empty, True)
+    if weights is None:
+        return Partial(*linear.apply(_Extreme, entries, values, mask, reduce, empty))
+    fixed = values.detach(), weights.detach()
+    _, winners = operators.scatter(entries, *fixed, mask, reduce, empty, True)
     # Reading the winners again is cheap, and gives every derivative.
     value = linear.take(values, winners // entries.planes).to(accumulator(values.dtype))
-    if weights is not None:
-        weight = linear.take(weights.T.reshape(1, -1, 1), winners.reshape(1, -1, 1))
-        value = value * weight.view_as(value)
-    return Partial(value.masked_fill(winners < 0, empty), winners)
+    weight = linear.take(weights.T.reshape(1, -1, 1), winners.reshape(1, -1, 1))
+    return Partial((value * weight.view_as(value)).masked_fill(winners < 0, empty), winners)
 
 
 def partial(sources: Sequence[Source], reduce: str) -> Partial:
@@ -123,6 +153,8 @@ def finished(total: Partial, reduce: str, empty: float = 0.0) -> Tensor:
 
 def reduced(sources: Sequence[Source], reduce: str, empty: float = 0.0) -> Tensor:
     """Reduce each row's entries, in float32 or float64. A row that has none gets `empty`."""
-    if len(sources) == 1 and reduce in ("amax", "amin"):
+    if len(sources) == 1 and reduce == "sum":
+        return linear.scatter(*sources[0])
+    if len(sources) == 1 and reduce != "mean":
         return _extreme(sources[0], reduce, empty, numbered=False).value
     return finished(partial(sources, reduce), reduce, empty)

@@ -16,10 +16,15 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def helper(function: Kernel) -> Kernel:
+def helper(function: Kernel, inlined: bool = True) -> Kernel:
     """Compile a function that only kernels call, and which is inlined into them."""
-    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+    options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
     return cast(Kernel, numba.njit(**options)(function))
+
+
+def subroutine(function: Kernel) -> Kernel:
+    """A helper that is so long that inlining it would gain nothing, and be slow to compile."""
+    return helper(function, inlined=False)
 
 
 def cpu_features() -> str:

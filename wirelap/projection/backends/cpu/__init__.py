@@ -5,16 +5,22 @@ from torch import Tensor
 from wirelap.projection.backends import reference
 from wirelap.projection.backends.cpu.extremes import extreme_values
 from wirelap.projection.backends.cpu.finding import active
-from wirelap.projection.backends.cpu.gathering import dot, gather
+from wirelap.projection.backends.cpu.gathering import combine_gradient, dot, gather
 from wirelap.projection.backends.cpu.memory import zeros
 from wirelap.projection.backends.cpu.pairing import pair
 from wirelap.projection.backends.cpu.scattering import scatter
-from wirelap.projection.backends.cpu.softmax import exponentials, moments
+from wirelap.projection.backends.cpu.softmax import (
+    exponentials,
+    moments,
+    scaled_exponentials,
+    softmax_gradient,
+)
 from wirelap.projection.backends.cpu.winners import winning_rows
 from wirelap.projection.plan import Plan
 
 __all__ = [
     "active",
+    "combine_gradient",
     "dot",
     "exponentials",
     "gather",
@@ -22,7 +28,9 @@ __all__ = [
     "pair",
     "pair_extremes",
     "route",
+    "scaled_exponentials",
     "scatter",
+    "softmax_gradient",
 ]
 
 

@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
+from wirelap.projection.backends.compiling import cpu_features
 from wirelap.projection.backends.cpu.simd import (
     I32,
     Vector,
@@ -32,6 +33,11 @@ def _address(context: Any, builder: Any, call: Any, array: Any, at: Any, count: 
         for offset in {0, count - 1} if count else ():
             cgutils.do_boundscheck(context, builder, builder.add(at, at.type(offset)), view.nitems)
     return builder.gep(view.data, [at])
+
+
+def _converts_float16() -> bool:
+    """Without this instruction, LLVM would call a library that Numba does not link."""
+    return "+f16c" in cpu_features()
 
 
 def _from_float16(builder: Any, bits: Any) -> Any:
@@ -73,6 +79,8 @@ def _to_float16(builder: Any, bits: Any) -> Any:
 
 def widened(builder: Any, x: Any, bfloat: bool) -> Any:
     """The bits of bfloat16 or float16 numbers, as float32."""
+    if not bfloat and _converts_float16():
+        return builder.fpext(builder.bitcast(x, retyped(ir.HalfType(), x)), retyped(_F32, x))
     bits = builder.zext(x, retyped(I32, x))
     bits = builder.shl(bits, constant(bits.type, 16)) if bfloat else _from_float16(builder, bits)
     return builder.bitcast(bits, retyped(_F32, x))
@@ -80,10 +88,24 @@ def widened(builder: Any, x: Any, bfloat: bool) -> Any:
 
 def narrowed(builder: Any, x: Any, bfloat: bool) -> Any:
     """The reverse of `widened`."""
+    if not bfloat and _converts_float16():
+        return builder.bitcast(builder.fptrunc(x, retyped(ir.HalfType(), x)), retyped(_I16, x))
     bits = builder.bitcast(x, retyped(I32, x))
     bits = _rounded(builder, bits, 16) if bfloat else _to_float16(builder, bits)
     bits = builder.select(builder.fcmp_unordered("!=", x, x), constant(bits.type, 0x7FFF), bits)
     return builder.trunc(bits, retyped(_I16, x))
+
+
+def _fetch(context: Any, builder: Any, call: Any, array: Any, at: Any, count: int) -> Any:
+    stored = ir.VectorType(context.get_data_type(call.args[0].dtype), count)
+    address = _address(context, builder, call, array, at, count)
+    return builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
+
+
+def _as_number(builder: Any, x: Any, dtype: Any) -> Any:
+    if dtype == types.uint8:
+        return builder.sitofp(builder.zext(x, retyped(I32, x)), retyped(_F32, x))
+    return widened(builder, x, dtype == types.int16) if dtype in _NARROW else x
 
 
 def _loaded_type(array: Any, at: Any, lanes: Any) -> Vector:
@@ -94,22 +116,45 @@ def _loaded_type(array: Any, at: Any, lanes: Any) -> Vector:
 @operation(_loaded_type)
 def load(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any) -> Any:
     """`lanes` is a constant, or a vector of the width that is wanted."""
-    dtype, count = call.args[0].dtype, call.return_type.lanes
-    stored = ir.VectorType(context.get_data_type(dtype), count)
-    address = _address(context, builder, call, array, at, count)
-    x = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
-    if dtype not in _NARROW:
-        return x
-    if dtype == types.uint8:
-        return builder.sitofp(builder.zext(x, retyped(I32, x)), retyped(_F32, x))
-    return widened(builder, x, dtype == types.int16)
+    x = _fetch(context, builder, call, array, at, call.return_type.lanes)
+    return _as_number(builder, x, call.args[0].dtype)
+
+
+@operation(lambda array, at, lanes: Vector(array.dtype, lanes.literal_value))
+def verbatim(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any) -> Any:
+    """A load that leaves narrow types as they are, for copying."""
+    return _fetch(context, builder, call, array, at, call.return_type.lanes)
+
+
+def _places(builder: Any, at: Any, offsets: Any) -> list[Any]:
+    lanes = range(offsets.type.count)
+    return [builder.add(at, builder.extract_element(offsets, I32(lane))) for lane in lanes]
+
+
+@operation(lambda array, at, offsets: Vector(array.dtype, offsets.lanes))
+def picked(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: Any) -> Any:
+    """`array[at + offsets]`, verbatim."""
+    x = ir.Constant(context.get_value_type(call.return_type), ir.Undefined)
+    for lane, place in enumerate(_places(builder, at, offsets)):
+        one = builder.load(_address(context, builder, call, array, place, 1))
+        x = builder.insert_element(x, one, I32(lane))
+    return x
+
+
+@operation(lambda array, at, offsets: types.UniTuple(Vector(array.dtype, 8), 8))
+def square(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: Any) -> Any:
+    """Eight elements, verbatim, from each of the eight places `at + offsets`."""
+    places = _places(builder, at, offsets)
+    rows = [_fetch(context, builder, call, array, place, 8) for place in places]
+    return context.make_tuple(builder, call.return_type, rows)
 
 
 @operation(lambda array, at, x: types.void)
 def store(context: Any, builder: Any, call: Any, array: Any, at: Any, x: Any) -> None:
-    dtype = call.args[0].dtype
-    if dtype in _NARROW:
-        x = narrowed(builder, x, dtype == types.int16)
+    dtype, given = call.args[0].dtype, call.args[2].dtype
+    if given != dtype:
+        x = _as_number(builder, x, given)
+        x = narrowed(builder, x, dtype == types.int16) if dtype in _NARROW else x
     assert x.type.element == context.get_data_type(dtype)
     address = _address(context, builder, call, array, at, x.type.count)
     builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=1)
@@ -120,6 +165,12 @@ def item(context: Any, builder: Any, call: Any, array: Any, at: Any) -> Any:
     """`array[at]`, without Numba's test for a negative index, and with integers as int64."""
     value = builder.load(_address(context, builder, call, array, at, 1))
     return context.cast(builder, value, call.args[0].dtype, call.return_type)
+
+
+@operation(lambda array: types.int64)
+def size_of(context: Any, builder: Any, call: Any, array: Any) -> Any:
+    """The bytes of an element, as a constant."""
+    return ir.IntType(64)(call.args[0].dtype.bitwidth // 8)
 
 
 @operation(lambda array, at: types.void)

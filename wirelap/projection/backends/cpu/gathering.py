@@ -1,168 +1,83 @@
-"""Gather and dot: repack a band of the frame as tiles, then go through the cells in order."""
+"""Gather and dot: go through the cells in order, and look their rows up in a tile of the frame."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import kernel
-from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import item, load, on_stack, store
+from wirelap.projection.backends.compiling import helper
+from wirelap.projection.backends.cpu.access import load, on_stack, store
+from wirelap.projection.backends.cpu.blocks import (
+    BUFFER,
+    Block,
+    Rows,
+    Stream,
+    look_up,
+    read,
+    row_of,
+    wanted,
+    weighted,
+    write,
+)
 from wirelap.projection.backends.cpu.memory import (
     NUMPY,
     Array,
-    Shape,
-    flat,
-    flat_index,
+    Flat,
+    aligned,
     flat_weights,
     fresh,
     zeros,
 )
-from wirelap.projection.backends.cpu.simd import filled, summed, where
-from wirelap.projection.backends.cpu.tiles import (
-    BAND,
-    BUFFER,
-    PLANES,
-    Task,
-    band_for,
-    copy_in,
-    copy_out,
-    locate,
-    repack,
-    shared_out,
-    spaced,
-    unrolled,
-)
+from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, summed, where, zeros_of
+from wirelap.projection.backends.cpu.sweep import sweep
+from wirelap.projection.backends.cpu.tasks import shared_out
+from wirelap.projection.backends.cpu.totals import accumulate, hold, in_runs, merged, opened
 from wirelap.projection.plan import Plan
 
+# Planes combined in registers at a time. More would outrun the prefetcher where K is large.
+PLANES = 4
 
-@cache
-def _gatherer(
-    lanes: int, fixed: int, combine: str, weighted: bool, masked: bool, real: Any, *arrays: Any
-) -> Any:
-    neutral = {"sum": -0.0, "prod": 1.0, "amax": -np.inf, "amin": np.inf}[combine]
-    adds, multiplies, greatest = combine == "sum", combine == "prod", combine == "amax"
+SUM, PROD, AMAX, AMIN = range(4)
+COMBINES = {"sum": SUM, "prod": PROD, "amax": AMAX, "amin": AMIN}
+NEUTRAL = -0.0, 1.0, -np.inf, np.inf
 
-    def gather_cells(
-        task: Task,
-        packed: Array,
-        index: Array,
-        sizes: tuple[int, int, int],
-        frame: Array,
-        frame_shape: Shape,
-        weights: Array,
-        weight_steps: tuple[int, int],
-        mask: Array,
-        mask_shape: Shape,
-        out: Array,
-        shape: Shape,
+
+def unrolled(plan: Plan) -> int:
+    """The number of planes, if it is small enough to compile in; otherwise 0."""
+    return plan.planes if plan.planes <= PLANES else 0
+
+
+@helper
+def combined(combine: int, total: Lanes, x: Lanes) -> Lanes:
+    if combine == SUM:
+        return total + x
+    if combine == PROD:
+        return total * x
+    # One select on both conditions would become a branch in a single lane.
+    best = where(x > total, x, total) if combine == AMAX else where(x < total, x, total)
+    return where(x != x, x, best)
+
+
+def _gather(lanes: int, fixed: int, combine: int, real: Any, *_: Any) -> Any:
+    def body(
+        block: Block, rows: Rows, _x: None, _y: None, mask: Stream, out: Stream, weights: Flat
     ) -> None:
-        (planes, cells, size), (_, first_cell, last_cell, first_tile, last_tile, band) = sizes, task
-        staged, keep = on_stack(real, BUFFER), on_stack(np.float32, BUFFER)
-        offsets, mask_offsets = on_stack(np.int64, BAND), on_stack(np.int64, BAND)
-        for first in range(first_tile, last_tile, band):
-            tiles = min(band, last_tile - first)
-            rows, base, step = repack(packed, frame, frame_shape, size, first, tiles, lanes)
-            locate(offsets, shape, first * lanes, tiles * lanes)
-            if masked:
-                locate(mask_offsets, mask_shape, first * lanes, tiles * lanes)
-            for start in range(first_cell, last_cell, BUFFER // lanes):
-                count = min(BUFFER // lanes, last_cell - start)
-                for tile in range(tiles):
-                    origin, at = base + tile * size * lanes, tile * lanes
-                    if masked:
-                        copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
-                    # Columns that lie side by side are written where they belong.
-                    direct = fixed > 0 and spaced(offsets, at, lanes, 1)
-                    for k0 in range(0, fixed or planes, PLANES):
-                        for i in range(count):
-                            total = load(staged, i * lanes, lanes)
-                            if k0 == 0:
-                                total = filled(total, neutral)
-                            for ahead in range(fixed or PLANES):
-                                k = k0 + ahead
-                                if not fixed and k >= planes:
-                                    break
-                                row = item(index, k * cells + start + i)
-                                x = load(rows, origin + row * step, lanes)
-                                if weighted:
-                                    place = k * weight_steps[0] + (start + i) * weight_steps[1]
-                                    x = x * filled(x, item(weights, place))
-                                if adds:
-                                    total = total + x
-                                elif multiplies:
-                                    total = total * x
-                                else:
-                                    better = x > total if greatest else x < total
-                                    total = where(better | (x != x), x, total)
-                            if masked:
-                                kept = load(keep, i * lanes, lanes)
-                                total = where(kept > filled(kept, 0), total, filled(total, 0))
-                            if direct:
-                                store(out, item(offsets, at) + (start + i) * shape[1], total)
-                            else:
-                                store(staged, i * lanes, total)
-                    if not direct:
-                        copy_out(staged, 0, lanes, out, shape[1], offsets, at, start, count)
+        planes, zero, so_far = fixed or block.planes, zeros_of(real, lanes), on_stack(real, BUFFER)
+        for first in range(0, planes, PLANES):
+            for i in range(block.length):
+                total = load(so_far, i * lanes, lanes) if first else filled(zero, NEUTRAL[combine])
+                for ahead in range(fixed or PLANES):
+                    k = first + ahead
+                    if k < planes:
+                        x = weighted(weights, block, k, i, look_up(rows, row_of(block, k, i), zero))
+                        total = combined(combine, total, x)
+                if first + PLANES < planes:
+                    store(so_far, i * lanes, total)
+                else:
+                    write(out, i, masked(wanted(mask, i, zero), total))
 
-    return kernel(gather_cells, lanes, fixed, combine, weighted, masked, real, *arrays)
-
-
-@cache
-def _dotter(lanes: int, masked: bool, real: Any, *arrays: Any) -> Any:
-    def dot_cells(
-        task: Task,
-        packed: Array,
-        index: Array,
-        sizes: tuple[int, int, int],
-        frame: Array,
-        frame_shape: Shape,
-        values: Array,
-        shape: Shape,
-        mask: Array,
-        mask_shape: Shape,
-        out: Array,
-    ) -> None:
-        (planes, cells, size), (_, first_cell, last_cell, first_tile, last_tile, band) = sizes, task
-        staged, keep = on_stack(real, BUFFER), on_stack(np.float32, BUFFER)
-        offsets, mask_offsets = on_stack(np.int64, BAND), on_stack(np.int64, BAND)
-        for first in range(first_tile, last_tile, band):
-            tiles = min(band, last_tile - first)
-            rows, base, step = repack(packed, frame, frame_shape, size, first, tiles, lanes)
-            locate(offsets, shape, first * lanes, tiles * lanes)
-            if masked:
-                locate(mask_offsets, mask_shape, first * lanes, tiles * lanes)
-            for start in range(first_cell, last_cell, BUFFER // lanes):
-                count = min(BUFFER // lanes, last_cell - start)
-                for tile in range(tiles):
-                    origin, at = base + tile * size * lanes, tile * lanes
-                    copy_in(staged, 0, lanes, values, shape[1], offsets, at, start, count)
-                    if masked:
-                        copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
-                    for k in range(planes):
-                        for i in range(count):
-                            entry = k * cells + start + i
-                            x = load(rows, origin + item(index, entry) * step, lanes)
-                            x = x * load(staged, i * lanes, lanes)
-                            if masked:
-                                kept = load(keep, i * lanes, lanes)
-                                x = where(kept > filled(kept, 0), x, filled(x, 0))
-                            out[entry] += summed(x)
-
-    return kernel(dot_cells, lanes, masked, real, *arrays)
-
-
-def _run(
-    function: Any, plan: Plan, tasks: list[Task], lanes: int, frame: Tensor, *rest: Any
-) -> None:
-    arguments = (*plan.derived(flat_index), *flat(frame), *rest)
-
-    def work(task: Task) -> None:
-        function(tuple(task), band_for(task, lanes, frame), *arguments)
-
-    threads.run(work, tasks)
+    return body
 
 
 def gather(
@@ -174,20 +89,72 @@ def gather(
     dtype: torch.dtype,
 ) -> Tensor:
     out, array, shape = fresh((frame.shape[0], plan.cells, frame.shape[2]), dtype)
-    lanes, tasks = shared_out(plan, shape)
-    options = combine, weights is not None, mask is not None
-    function = _gatherer(
-        lanes, unrolled(plan), *options, NUMPY[frame.dtype], dtype, plan.index.dtype
-    )
-    rest = *flat_weights(weights), *flat(mask), array, shape
-    _run(function, plan, tasks, lanes, frame, *rest)
+    options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype], weights is None
+    shares, rest = shared_out(plan, out), (flat_weights(weights),)
+    sweep(_gather, options, plan, shares, rest, frame=frame, mask=mask, out=(array, shape))
     return out
 
 
+def _combine_gradient(lanes: int, fixed: int, combine: int, real: Any) -> Any:
+    def body(
+        block: Block,
+        rows: Rows,
+        grad: Stream,
+        _y: None,
+        _mask: None,
+        _out: None,
+        totals: Array,
+        runs: bool,
+    ) -> None:
+        planes, zero = fixed or block.planes, zeros_of(real, lanes)
+        held = opened(totals, block, zero)
+        for i in range(block.length):
+            unclaimed, best = read(grad, i, zero), filled(zero, NEUTRAL[combine])
+            for k in range(0 if combine == PROD else planes):
+                best = combined(combine, best, look_up(rows, row_of(block, k, i), zero))
+            for k in range(planes):
+                row, share = row_of(block, k, i), unclaimed
+                if combine == PROD:
+                    for other in range(planes):
+                        if other != k:
+                            share = share * look_up(rows, row_of(block, other, i), zero)
+                else:
+                    x = look_up(rows, row, zero)
+                    wins = (x == best) | (x != x)
+                    share, unclaimed = masked(wins, unclaimed), where(wins, zero, unclaimed)
+                if k == 0:
+                    held = hold(totals, block, runs, held, row, share)
+                else:
+                    accumulate(totals, block, row, share)
+        accumulate(totals, block, held[0], held[1])
+
+    return body
+
+
+def combine_gradient(plan: Plan, frame: Tensor, grad: Tensor, combine: str) -> Tensor:
+    """The frame's gradient for a prod, amax or amin without weights."""
+    shares, real = shared_out(plan, grad), NUMPY[frame.dtype]
+    totals, options = aligned(shares.totals, real), (unrolled(plan), COMBINES[combine], real)
+    rest = totals, plan.derived(in_runs)
+    sweep(_combine_gradient, options, plan, shares, rest, frame=frame, x=grad)
+    return merged(frame, plan.size, shares, totals)[0]
+
+
+def _dot(lanes: int, real: Any) -> Any:
+    def body(
+        block: Block, rows: Rows, values: Stream, _y: None, mask: Stream, _out: None, sums: Array
+    ) -> None:
+        zero = zeros_of(real, lanes)
+        for k in range(block.planes):
+            for i in range(block.length):
+                x = look_up(rows, row_of(block, k, i), zero) * read(values, i, zero)
+                sums[k * block.cells + block.start + i] += summed(masked(wanted(mask, i, zero), x))
+
+    return body
+
+
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    out, (array, shape) = zeros((plan.planes, plan.cells), frame.dtype), flat(values)
-    lanes, tasks = shared_out(plan, shape, by_cells=True)
-    function = _dotter(lanes, mask is not None, NUMPY[frame.dtype], values.dtype, plan.index.dtype)
-    rest = array, shape, *flat(mask), out.numpy().ravel()
-    _run(function, plan, tasks, lanes, frame, *rest)
+    out = zeros((plan.planes, plan.cells), frame.dtype)
+    shares, sums = shared_out(plan, values, by_cells=True), out.numpy().ravel()
+    sweep(_dot, (NUMPY[frame.dtype],), plan, shares, (sums,), frame=frame, x=values, mask=mask)
     return out

@@ -111,6 +111,16 @@ for _function, _name in {
     _binary(_function, _name)
 
 
+@operation(lambda kind, lanes: Vector(kind.instance_type, lanes.literal_value))
+def zeros_of(context: Any, builder: Any, call: Any, kind: Any, lanes: Any) -> Any:
+    return constant(context.get_value_type(call.return_type), 0)
+
+
+@operation(lambda x: types.int64)
+def width(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    return ir.IntType(64)(x.type.count)
+
+
 @operation(lambda like, value: like)
 def filled(context: Any, builder: Any, call: Any, like: Any, value: Any) -> Any:
     """A vector of the same type as `like`, with `value` in every lane."""
@@ -121,6 +131,19 @@ def filled(context: Any, builder: Any, call: Any, like: Any, value: Any) -> Any:
 @operation(lambda condition, a, b: a)
 def where(context: Any, builder: Any, call: Any, condition: Any, a: Any, b: Any) -> Any:
     return builder.select(condition, a, b)
+
+
+@operation(lambda condition, x: x)
+def masked(context: Any, builder: Any, call: Any, condition: Any, x: Any) -> Any:
+    """`x`, or else 0."""
+    return builder.select(condition, x, constant(x.type, 0))
+
+
+@operation(lambda step: Vector(types.int64, 8))
+def progression(context: Any, builder: Any, call: Any, step: Any) -> Any:
+    """0, `step`, ..., 7 `step`."""
+    counts = ir.Constant(ir.VectorType(step.type, 8), list(range(8)))
+    return builder.mul(counts, splat(builder, step, counts.type))
 
 
 @operation(lambda condition: types.boolean)
@@ -141,6 +164,11 @@ def summed(context: Any, builder: Any, call: Any, x: Any) -> Any:
 def transposed(context: Any, builder: Any, call: Any, rows: Any) -> Any:
     """Transpose a tuple of eight vectors of eight lanes."""
     v = cgutils.unpack_tuple(builder, rows)
+    if call.return_type.dtype.dtype.bitwidth < 32:  # A row fits in half of an AVX register.
+        zips = [0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15]
+        for _ in range(3):
+            v = [_shuffle(builder, v[i], v[i + 4], lanes) for i in range(4) for lanes in zips]
+        return context.make_tuple(builder, call.return_type, v)
     singles = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
     doubles = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
     halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
@@ -168,6 +196,14 @@ def key_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
 @operation(lambda key: Vector(types.Float(f"float{key.dtype.bitwidth}"), key.lanes))
 def float_of(context: Any, builder: Any, call: Any, key: Any) -> Any:
     return builder.bitcast(_flipped(builder, key), context.get_value_type(call.return_type))
+
+
+@operation(lambda a, b: a)
+def merge(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
+    """The sum of floats, or the greater of keys."""
+    if isinstance(call.return_type.dtype, types.Float):
+        return builder.fadd(a, b, flags=["contract"])
+    return builder.select(builder.icmp_signed(">", b, a), b, a)
 
 
 def exponential(builder: Any, x: Any) -> Any:

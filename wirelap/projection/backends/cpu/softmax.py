@@ -1,144 +1,153 @@
-"""The two passes of a softmax that exponentiate, each one stream over the logits."""
+"""The passes of a softmax and of its gradients, each one stream over the cells of one plane."""
 
-from functools import cache
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import kernel
-from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import item, load, on_stack, store
-from wirelap.projection.backends.cpu.memory import (
-    NUMPY,
-    Array,
-    Shape,
-    aligned,
-    flat,
-    flat_index,
-    fresh,
-)
-from wirelap.projection.backends.cpu.scattering import merged, room_for
-from wirelap.projection.backends.cpu.simd import exp, filled, where
-from wirelap.projection.backends.cpu.tiles import (
-    BAND,
+from wirelap.projection.backends.compiling import helper
+from wirelap.projection.backends.cpu.access import load, on_stack, store
+from wirelap.projection.backends.cpu.blocks import (
     BUFFER,
-    Task,
-    band_for,
-    copy_in,
-    copy_out,
-    fetch_ahead,
-    locate,
-    repack,
-    shared_out,
-    spaced,
-    upcoming,
+    Block,
+    Rows,
+    Stream,
+    look_up,
+    read,
+    row_of,
+    wanted,
+    write,
+)
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, zeros_of
+from wirelap.projection.backends.cpu.sweep import sweep
+from wirelap.projection.backends.cpu.tasks import shared_out
+from wirelap.projection.backends.cpu.totals import (
+    accumulate,
+    hold,
+    in_runs,
+    merged,
+    opened,
 )
 from wirelap.projection.plan import Plan
 
 
-@cache
-def _exponentiator(lanes: int, sums: int, masked: bool, real: Any, *arrays: Any) -> Any:
-    def exponentiate(
-        task: Task,
-        packed: Array,
-        index: Array,
-        sizes: tuple[int, int, int],
-        frame: Array,
-        frame_shape: Shape,
-        logits: Array,
-        shape: Shape,
-        mask: Array,
-        mask_shape: Shape,
-        out: Array,
-        out_shape: Shape,
-        weighted: Array,
-    ) -> None:
-        """`sums` counts the moments wanted; their totals, as in a scatter, start at zero."""
-        size, (part, first_cell, last_cell, first_tile, last_tile, band) = sizes[2], task
-        height = size if sums else 2 * size
-        staged, keep = on_stack(real, BUFFER), on_stack(np.float32, BUFFER)
-        offsets, mask_offsets = on_stack(np.int64, BAND), on_stack(np.int64, BAND)
-        out_offsets, zero = on_stack(np.int64, BAND), filled(load(staged, 0, lanes), 0)
-        for first in range(first_tile, last_tile, band):
-            tiles = min(band, last_tile - first)
-            rows, base, step = repack(packed, frame, frame_shape, height, first, tiles, lanes)
-            locate(offsets, shape, first * lanes, tiles * lanes)
-            locate(mask_offsets, mask_shape, first * lanes, tiles * lanes)
-            locate(out_offsets, out_shape, first * lanes, tiles * lanes)
-            for start in range(first_cell, last_cell, BUFFER // lanes):
-                count = min(BUFFER // lanes, last_cell - start)
-                for tile in range(tiles):
-                    origin, at = base + tile * height * lanes, tile * lanes
-                    totals = (part * -(-shape[4] // lanes) + first + tile) * size * lanes
-                    later = upcoming(offsets, tile, tiles, lanes, start, shape[1])
-                    reads = spaced(offsets, at, lanes, 1)
-                    writes = spaced(out_offsets, at, lanes, 1)
-                    if not reads:
-                        copy_in(staged, 0, lanes, logits, shape[1], offsets, at, start, count)
-                    if masked:
-                        copy_in(keep, 0, lanes, mask, mask_shape[1], mask_offsets, at, start, count)
-                    for i in range(count):
-                        fetch_ahead(logits, later, i, lanes)
-                        row = item(index, start + i)
-                        if reads:
-                            z = load(logits, item(offsets, at) + (start + i) * shape[1], lanes)
-                        else:
-                            z = load(staged, i * lanes, lanes)
-                        z = z - load(rows, origin + row * step, lanes)
-                        e = exp(z)
-                        if masked:
-                            kept = load(keep, i * lanes, lanes)
-                            e = where(kept > filled(kept, 0), e, zero)
-                        if sums:
-                            to = totals + row * lanes
-                            store(out, to, load(out, to, lanes) + e)
-                            if sums == 2:
-                                term = where(e == zero, zero, e * z)
-                                store(weighted, to, load(weighted, to, lanes) + term)
-                        else:
-                            scale = load(rows, origin + (size + row) * step, lanes)
-                            e = where(e == zero, zero, e * scale)
-                            if writes:
-                                store(out, item(out_offsets, at) + (start + i) * out_shape[1], e)
-                            else:
-                                store(staged, i * lanes, e)
-                    if not sums and not writes:
-                        copy_out(staged, 0, lanes, out, out_shape[1], out_offsets, at, start, count)
-
-    return kernel(exponentiate, lanes, sums, masked, real, *arrays)
-
-
-def _run(
-    plan: Plan,
-    lanes: int,
-    tasks: list[Task],
-    logits: Tensor,
-    frame: Tensor,
-    mask: Tensor | None,
-    sums: int,
-    *outputs: Any,
+@helper
+def _exponentiate_column(
+    ready: Array, block: Block, peak: Rows, logits: Stream, one: Lanes
 ) -> None:
-    options = lanes, sums, mask is not None, NUMPY[frame.dtype], logits.dtype, plan.index.dtype
-    function = _exponentiator(*options)
-    arguments = *plan.derived(flat_index), *flat(frame), *flat(logits), *flat(mask), *outputs
-    threads.run(lambda task: function(tuple(task), band_for(task, lanes, frame), *arguments), tasks)
+    """A single column has no lanes to fill, so take the exponentials of many cells at once."""
+    for i in range(block.length):
+        store(ready, i, read(logits, i, one) - look_up(peak, row_of(block, 0, i), one))
+    for i in range(0, block.length, 16):
+        store(ready, i, exp(load(ready, i, 16)))
+
+
+def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
+    """Either sum e^z and perhaps z e^z, or write e^z times a scale and perhaps a slope in z."""
+
+    def body(
+        block: Block,
+        rows: Rows,
+        logits: Stream,
+        _y: None,
+        mask: Stream,
+        out: Stream,
+        totals: Array,
+        second: Array,
+        runs: bool,
+    ) -> None:
+        zero, ready = zeros_of(real, lanes), on_stack(real, BUFFER)
+        if lanes == 1:
+            _exponentiate_column(ready, block, rows, logits, zero)
+        if sums:
+            held, held_second = opened(totals, block, zero), opened(second, block, zero)
+        for i in range(block.length):
+            row = row_of(block, 0, i)
+            z = read(logits, i, zero) - look_up(rows, row, zero)
+            e = masked(wanted(mask, i, zero), load(ready, i, lanes) if lanes == 1 else exp(z))
+            if sums:
+                held = hold(totals, block, runs, held, row, e)
+                if terms == 2:
+                    term = masked(e != zero, e * z)
+                    held_second = hold(second, block, runs, held_second, row, term)
+            else:
+                scale = look_up(rows, block.size + row, zero)
+                if terms == 2:
+                    scale = scale + z * look_up(rows, 2 * block.size + row, zero)
+                write(out, i, masked(e != zero, e * scale))
+        if sums:
+            accumulate(totals, block, held[0], held[1])
+            accumulate(second, block, held_second[0], held_second[1])
+
+    return body
 
 
 def moments(
     plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
 ) -> list[Tensor]:
-    shape = flat(logits)[1]
-    lanes, tasks = shared_out(plan, shape)
-    totals = [aligned(room_for(plan, tasks, lanes), NUMPY[peak.dtype]) for _ in range(1 + both)]
-    for total in totals:
-        total.fill(0)
-    _run(plan, lanes, tasks, logits, peak, mask, len(totals), totals[0], shape, totals[-1])
-    return [merged(logits, plan.size, lanes, total)[0] for total in totals]
+    shares, real = shared_out(plan, logits), NUMPY[peak.dtype]
+    totals = [aligned(shares.totals, real) for _ in range(1 + both)]
+    options, rest = (True, len(totals), real), (totals[0], totals[-1], plan.derived(in_runs))
+    sweep(_exponentiate, options, plan, shares, rest, frame=peak, x=logits, mask=mask)
+    return [merged(logits, plan.size, shares, total)[0] for total in totals]
 
 
 def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
-    out, array, shape = fresh((logits.shape[0], plan.cells, logits.shape[2]), frames.dtype)
-    lanes, tasks = shared_out(plan, flat(logits)[1])
-    _run(plan, lanes, tasks, logits, frames, mask, 0, array, shape, array)
+    return scaled_exponentials(plan, logits, frames, mask, frames.dtype)
+
+
+def scaled_exponentials(
+    plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`exponentials` in any type. A third frame in the stack adds that times z to the scale."""
+    out, array, shape = fresh((logits.shape[0], plan.cells, logits.shape[2]), dtype)
+    options = False, frames.shape[1] // plan.size - 1, NUMPY[frames.dtype]
+    operands: dict[str, Any] = {"frame": frames, "x": logits, "mask": mask, "out": (array, shape)}
+    sweep(_exponentiate, options, plan, shared_out(plan, logits), (None, None, None), **operands)
+    return out
+
+
+def _expectation(lanes: int, real: Any) -> Any:
+    def body(
+        block: Block,
+        _rows: None,
+        shares: Stream,
+        grad: Stream,
+        _mask: None,
+        _out: None,
+        totals: Array,
+        runs: bool,
+    ) -> None:
+        zero = zeros_of(real, lanes)
+        held = opened(totals, block, zero)
+        for i in range(block.length):
+            p = read(shares, i, zero)
+            term = masked(p != zero, p * read(grad, i, zero))
+            held = hold(totals, block, runs, held, row_of(block, 0, i), term)
+        accumulate(totals, block, held[0], held[1])
+
+    return body
+
+
+def _deviation(lanes: int, real: Any) -> Any:
+    def body(
+        block: Block, means: Rows, shares: Stream, grad: Stream, _mask: None, out: Stream
+    ) -> None:
+        zero = zeros_of(real, lanes)
+        for i in range(block.length):
+            p, mean = read(shares, i, zero), look_up(means, row_of(block, 0, i), zero)
+            write(out, i, masked(p != zero, p * (read(grad, i, zero) - mean)))
+
+    return body
+
+
+def softmax_gradient(plan: Plan, p: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """`p * (grad - each row's sum of p * grad)`, leaving out the cells where p is 0."""
+    shares, real = shared_out(plan, p), NUMPY[p.dtype]
+    totals = aligned(shares.totals, real)
+    sweep(_expectation, (real,), plan, shares, (totals, plan.derived(in_runs)), x=p, y=grad)
+    means = merged(p, plan.size, shares, totals)[0]
+    out, array, shape = fresh((p.shape[0], plan.cells, p.shape[2]), dtype)
+    sweep(_deviation, (real,), plan, shares, frame=means, x=p, y=grad, out=(array, shape))
     return out

@@ -4,11 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import TypeVar
 
 import torch
-
-Task = TypeVar("Task")
 
 # Element operations below which waking a thread costs more than it saves.
 GRAIN = 2**19
@@ -23,7 +20,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def threads_for(work: int) -> int:
-    return max(1, min(torch.get_num_threads(), work // GRAIN))
+    return 1 if work < GRAIN else min(torch.get_num_threads(), work // GRAIN)
 
 
 def ranges(count: int, parts: int) -> list[tuple[int, int]]:
@@ -33,14 +30,14 @@ def ranges(count: int, parts: int) -> list[tuple[int, int]]:
     return [(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
-def run(function: Callable[[Task], object], tasks: Sequence[Task]) -> None:
-    """Do the tasks at the same time, the first of them on this thread."""
+def run(function: Callable[..., object], tasks: Sequence[object], *shared: object) -> None:
+    """Call `function(task, *shared)` for all the tasks at once, the first on this thread."""
     if len(tasks) == 1:
-        function(tasks[0])
+        function(tasks[0], *shared)
         return
-    others = [_pool().submit(function, task) for task in tasks[1:]]
+    others = [_pool().submit(function, task, *shared) for task in tasks[1:]]
     try:
-        function(tasks[0])
+        function(tasks[0], *shared)
     finally:
         wait(others)
     for other in others:

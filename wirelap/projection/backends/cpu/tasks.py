@@ -1,0 +1,79 @@
+"""How a sweep is cut up: the width of a tile, and each thread's cells and tiles."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wirelap.projection.backends import accumulator
+from wirelap.projection.backends.cpu.threads import ranges, threads_for
+from wirelap.projection.backends.cpu.tiles import BAND
+from wirelap.projection.plan import Plan
+
+# Its number; which of the ranges of cells it has; its first and last cell; its first and last tile.
+Task = tuple[int, int, int, int, int, int]
+
+CACHED = 2**20  # elements below which other widths gain too little to be worth compiling
+
+
+class Shares(NamedTuple):
+    lanes: int
+    tiles: int
+    band: int  # tiles in one pass over the cells
+    tasks: list[Task]
+    totals: int  # the length of an array of (ranges of cells, tiles, size, lanes)
+    merges: list[tuple[int, int]]  # each thread's tiles of those totals
+
+
+def _lanes_for(cells: int, columns: int, lengthwise: bool, dtype: torch.dtype) -> int:
+    if columns <= 16:
+        return 8 if columns > 1 else 1
+    lanes = 128 // accumulator(dtype).itemsize
+    if cells * columns < CACHED:
+        return lanes
+    if lengthwise:  # Each lane is then a stream of its own, and memory serves only a few well.
+        return 8
+    return lanes if columns % (2 * lanes) else 2 * lanes
+
+
+@lru_cache(256)
+def _shares(
+    planes: int,
+    cells: int,
+    size: int,
+    columns: int,
+    lengthwise: bool,
+    dtype: torch.dtype,
+    threads: int,
+    by_cells: bool,
+) -> Shares:
+    # An index with fewer entries than rows would spend its time on copying rows that it never uses.
+    lanes = 1 if planes * cells < size // 2 else _lanes_for(cells, columns, lengthwise, dtype)
+    tiles = -(-columns // lanes)
+    band = 1 if lengthwise or lanes == 1 else min(tiles, BAND // lanes)
+    # Each range of cells needs a frame of its own, which pays only if the cells far outnumber it.
+    most = threads if by_cells else max(1, planes * cells // (8 * size))
+    parts = ranges(cells, 1 if most < threads <= tiles else min(threads, most))
+    pieces = [
+        (part, *own_cells, *own_tiles)
+        for part, own_cells in enumerate(parts)
+        for own_tiles in ranges(tiles, 1 if by_cells else threads // len(parts))
+    ]
+    tasks, totals = (
+        [(i, *piece) for i, piece in enumerate(pieces)],
+        len(parts) * tiles * size * lanes,
+    )
+    return Shares(
+        lanes, tiles, band, tasks, totals, ranges(tiles, min(threads, threads_for(totals)))
+    )
+
+
+def shared_out(plan: Plan, values: Tensor, by_cells: bool = False) -> Shares:
+    """A task for each thread: a range of the cells or, if they are few, of the tiles."""
+    (before, cells, after), lengthwise = values.shape, values.stride(1) == 1
+    columns = before * after
+    threads = threads_for(plan.planes * cells * columns)
+    return _shares(
+        plan.planes, cells, plan.size, columns, lengthwise, values.dtype, threads, by_cells
+    )

@@ -48,13 +48,15 @@ def walk(
     """Sums, or the greatest of products that are not negative. `tables` and their `lit` counts are
     of the kept rows and of the windows."""
     (lanes, width, _, zero), sparse = form, is_sparse(lit[0]) or is_sparse(lit[1])
+    # A sum in one register would wait for each addition, so two take turns.
+    alternates = join == SUM and width * lanes <= 8
     for visit in range(task[3], task[4]):
         row, first, stop = visit_at(order, visit, width, sparse)
         if sparse:
             first, stop = lit_steps(order, visit, width, lit[0], lit[1])
             if first == stop:
                 continue
-        total = load(totals, row * lanes, zero)
+        total, spare = load(totals, row * lanes, zero), zero
         if won is not None:
             winner = load(won, row * lanes, zero)
         for step in range(first, stop):
@@ -62,7 +64,9 @@ def walk(
             if won is not None:
                 winner = where(product > total, filled(winner, step), winner)
             total = joined(join, product, total)
-        store(totals, row * lanes, total)
+            if alternates:
+                total, spare = spare, total
+        store(totals, row * lanes, joined(join, spare, total) if alternates else total)
         if won is not None:
             store(won, row * lanes, winner)
 

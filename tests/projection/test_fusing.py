@@ -143,6 +143,9 @@ FORMULAS = {
     "least": lambda u, v, w: torch.minimum(u, torch.maximum(v, w)).clamp(-1, 1),
     "extremes": lambda *x: torch.stack(x).max(0).values * torch.stack(x, -1).min(-1).values,
     "powers": lambda u, v, w: u.abs() ** 1.5 + v.abs().log10() + w.floor() * u.round(),
+    "product": lambda *x: (
+        torch.stack(x).detach().prod(0) * x[0].ceil() * x[1].trunc() * x[2].abs().log2()
+    ),
     "spread": lambda u, v, w: torch.stack([u, v, w]).var(0).add(1).log().rsqrt(),
 }
 

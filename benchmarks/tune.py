@@ -87,7 +87,7 @@ def _calls(table, key, detector, ticks, device):
         tracked = partial(jobs[0].ours, x)
         return [partial(jobs[0].ours, jobs[0].input), lambda: tracked().sum().backward()]
     elif key[1]:
-        jobs = [cases.scatter("sum")]
+        jobs = [cases.scatter("sum"), cases.scatter("amax")]
     else:
         values = cases.random(cases.cells)
         planes = [wl.PersistentIndex(rows, cases.size, cases.dim) for rows in cases.index]

@@ -9,8 +9,7 @@ from torch import Tensor
 from wirelap.projection import linear, modes, operators
 from wirelap.projection.plan import Entries
 
-SHARED = 2**15  # elements, from which torch shares a product among its threads
-LARGE = 2**22  # and from about which malloc maps new pages for every tensor
+LARGE = 2**22  # elements, from about which malloc maps new pages for every tensor
 
 
 class Coincidence(NamedTuple):
@@ -20,27 +19,12 @@ class Coincidence(NamedTuple):
     mp3: Tensor
 
 
-def _size_for_numpy(frame: Tensor) -> int:
-    """The frame's number of elements, or 0 if only torch may handle it."""
-    ordinary = modes.plain([frame]) and frame.is_cpu and not modes.tracked(frame)
-    return frame.numel() if ordinary else 0
-
-
 def _room(like: Tensor) -> Tensor | None:
     """Memory for a large result, where torch takes an `out`. NumPy's has huge pages, without
     which the page faults of one product outlast a sparse frame's pairs."""
-    if _size_for_numpy(like) < LARGE:
+    if not (modes.plain([like]) and like.numel() >= LARGE and like.is_cpu) or modes.tracked(like):
         return None
     return torch.from_numpy(np.empty_like(like.numpy(force=True), order="C"))
-
-
-def _product(frame: Tensor, factor: Tensor) -> Tensor:
-    size = _size_for_numpy(frame)
-    if SHARED <= size < LARGE:
-        # torch's threads would go on spinning for milliseconds, on the cores of the next call.
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(np.multiply(frame.numpy(force=True), factor.numpy(), order="C"))
-    return torch.mul(frame, factor, out=_room(frame) if size >= LARGE else None)
 
 
 def _extremes(entries: Entries, frame: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +57,7 @@ def of_floats(
     if exclusive:
         rest = torch.sub(frame.new_ones(()), frame, out=_room(frame))
         mp2 = torch.mul(mp2, rest, out=_room(frame))
-    return Coincidence(mp2, _product(frame, factor))
+    return Coincidence(mp2, torch.mul(frame, factor, out=_room(frame)))
 
 
 def of_hits(entries: Entries, hits: Tensor, exclusive: bool) -> Coincidence:

@@ -14,7 +14,7 @@ from math import prod
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import wirelap as wl
 from benchmarks import measure, projection, report
@@ -126,6 +126,8 @@ def draw(name):
     index = reordered(index, size, rows)
     job = JOBS[name](Cases(index, size, dim, ticks, "cpu", dtype, False, axes, real))
     job.input = tree_map(VIEWS[view], job.input)
+    if view == "every other":  # The elements between come into the cache too.
+        job.read += sum(x.nbytes for x in tree_leaves(job.input)) if job.read else 0
     words = [detector, kind, rows, str(dtype).removeprefix("torch."), view]
     words += [f"axes {axes}" * bool(axes), "real frame" * (real is not None), "1 thread" * alone]
     label = ", ".join(filter(None, words))

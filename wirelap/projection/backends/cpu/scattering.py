@@ -17,7 +17,7 @@ from wirelap.projection.backends.cpu.blocks import (
 )
 from wirelap.projection.backends.cpu.gathering import unrolled
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, flat_weights
-from wirelap.projection.backends.cpu.simd import filled, key_of, where, zeros_of
+from wirelap.projection.backends.cpu.simd import filled, key_of, merge, where, zeros_of
 from wirelap.projection.backends.cpu.sweep import sweep
 from wirelap.projection.backends.cpu.tasks import shared_out
 from wirelap.projection.backends.cpu.totals import (
@@ -60,11 +60,10 @@ def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, *_: 
                 new = where(keep, x if adds else key_of(x * filled(x, sign)), blank)
                 if numbered:
                     at, entry = block.totals + row * lanes, (block.start + i) * block.planes + k
-                    won = load(winners, at, lanes)
-                    store(
-                        winners, at, where(new > load(totals, at, lanes), filled(won, entry), won)
-                    )
-                if k == 0 and not numbered:
+                    old, won = load(totals, at, lanes), load(winners, at, lanes)
+                    store(totals, at, merge(old, new))
+                    store(winners, at, where(new > old, filled(won, entry), won))
+                elif k == 0:
                     held = hold(totals, block, runs, held, row, new)
                 else:
                     accumulate(totals, block, row, new)

@@ -73,7 +73,7 @@ def shared_out(plan: Plan, values: Tensor, by_cells: bool = False) -> Shares:
     """A task for each thread: a range of the cells or, if they are few, of the tiles."""
     (before, cells, after), lengthwise = values.shape, values.stride(1) == 1
     columns = before * after
-    threads = threads_for(plan.planes * cells * columns)
+    threads = threads_for(plan.planes * cells * max(columns, 8))  # Fewer cost about as much.
     return _shares(
         plan.planes, cells, plan.size, columns, lengthwise, values.dtype, threads, by_cells
     )

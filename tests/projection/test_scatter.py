@@ -105,3 +105,15 @@ def test_calls_accumulate_into_slices_of_one_output(device, reduce):
 def test_long_runs_of_a_row_that_other_planes_share(device, reduce, ticks):
     rows = torch.cat([INDEX[:1] // 6, INDEX[1:]]).sort(1).values.repeat(1, 9)
     check(device, -2, reduce, awkward(1, 1350, ticks, specials=()), rows=rows, gradients=False)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax", "amin"])
+@pytest.mark.parametrize("ticks", [19, 1500])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_in_place_is_the_same_without_gradients(reduce, ticks, dtype):
+    index = wl.PersistentIndex(INDEX, 23, -2)
+    start, values = awkward(23, ticks).to(dtype), awkward(150, ticks)
+    expected = index.scatter_(start.clone().requires_grad_() * 1, values, reduce)
+    with torch.no_grad():
+        assert index.scatter_(start.requires_grad_(), values, reduce) is start
+    torch.testing.assert_close(start, expected, rtol=0, atol=0, equal_nan=True)

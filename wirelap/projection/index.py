@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, linear, modes
+from wirelap.projection import arguments, linear
 from wirelap.projection.arguments import Values, cast, check_choice, result_type
 from wirelap.projection.combining import COMBINES, combined, planes_of
 from wirelap.projection.plan import Entries, planned
-from wirelap.projection.reducing import NEUTRAL, REDUCES, beats, reduced
+from wirelap.projection.reducing import NEUTRAL, REDUCES, absorb, reduced
 
 
 def as_indices(indices: Tensor | ArrayLike) -> Tensor:
@@ -132,9 +132,4 @@ class PersistentIndex(nn.Module):
         arguments.check_out(out, entries, layout)
         # A frame is small, and torch knows the gradients of its own in-place operations on views.
         new = layout.unfold(reduced(sources, reduce, NEUTRAL[reduce]))
-        if reduce == "sum":
-            return out.add_(new)
-        if entries.portable or modes.tracked(out, new):
-            return out.copy_(torch.where(beats(new, out, reduce), new, out))
-        # Several times faster, but it would split the gradient of a tie.
-        return out.copy_(torch.maximum(out, new) if reduce == "amax" else torch.minimum(out, new))
+        return absorb(out, new, reduce, entries.portable)

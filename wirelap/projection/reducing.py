@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wirelap.projection import linear, operators
+from wirelap.projection import linear, modes, operators
 from wirelap.projection.backends import accumulator
 from wirelap.projection.combining import planes_of
 from wirelap.projection.plan import Entries
@@ -16,6 +16,10 @@ REDUCES = ("sum", "mean", "amax", "amin")
 
 # The value that changes nothing when it is reduced with another.
 NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
+
+# Several times faster than `beats`, but they would split the gradient of a tie.
+_UNTRACKED: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
+_SERIAL = 2**15 - 1  # the most elements that torch leaves to one thread
 
 
 class Source(NamedTuple):
@@ -55,6 +59,21 @@ def sources_of(
 def beats(new: Tensor, old: Tensor, reduce: str) -> Tensor:
     """Where `new` takes over from `old`: it is strictly better, or is the first NaN."""
     return ~((new <= old if reduce == "amax" else new >= old) | old.isnan())
+
+
+def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
+    """Reduce `new` into `out`, in place."""
+    if portable or modes.tracked(out, new) or not modes.plain((out, new)):
+        if reduce == "sum":
+            return out.add_(new)
+        return out.copy_(torch.where(beats(new, out, reduce), new, out))
+    pieces = [(out, new)]
+    if out.is_cpu and out.is_contiguous() and _SERIAL < out.numel() < 128 * _SERIAL:
+        # Once woken, torch's threads spin for milliseconds, on the cores of the next scatter.
+        pieces = list(zip(*(x.view(-1).split(_SERIAL) for x in (out, new)), strict=True))
+    for old, part in pieces:
+        _UNTRACKED[reduce](old, part, out=old)
+    return out
 
 
 def _count(entries: Entries, mask: Tensor | None) -> Tensor:

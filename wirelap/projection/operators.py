@@ -133,7 +133,7 @@ def shortcut(
 ) -> Callable[..., Tensor] | None:
     """A kernel for something that is otherwise composed of primitives, with its plan given.
 
-    It has no derivatives and no tracer can see it, so it is offered only where none is asked for.
+    None if the backend has none, or if a derivative or a tracer would need to see into it.
     """
     tensors = data, *others
     if entries.portable or not modes.plain(tensors) or modes.tracked(*tensors) or not data.numel():

@@ -61,7 +61,9 @@ def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
         if lanes == 1:
             _exponentiate_column(ready, block, rows, logits, zero)
         if sums:
-            held, held_second = opened(totals, block, zero), opened(second, block, zero)
+            held = opened(totals, block, zero)
+            if terms == 2:
+                held_second = opened(second, block, zero)
         for i in range(block.length):
             row = row_of(block, 0, i)
             z = read(logits, i, zero) - look_up(rows, row, zero)
@@ -78,7 +80,8 @@ def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
                 write(out, i, masked(e != zero, e * scale))
         if sums:
             accumulate(totals, block, held[0], held[1])
-            accumulate(second, block, held_second[0], held_second[1])
+            if terms == 2:
+                accumulate(second, block, held_second[0], held_second[1])
 
     return body
 
@@ -112,7 +115,7 @@ def _expectation(lanes: int, real: Any) -> Any:
     def body(
         block: Block,
         _rows: None,
-        shares: Stream,
+        softmax: Stream,
         grad: Stream,
         _mask: None,
         _out: None,
@@ -122,7 +125,7 @@ def _expectation(lanes: int, real: Any) -> Any:
         zero = zeros_of(real, lanes)
         held = opened(totals, block, zero)
         for i in range(block.length):
-            p = read(shares, i, zero)
+            p = read(softmax, i, zero)
             term = masked(p != zero, p * read(grad, i, zero))
             held = hold(totals, block, runs, held, row_of(block, 0, i), term)
         accumulate(totals, block, held[0], held[1])
@@ -132,11 +135,11 @@ def _expectation(lanes: int, real: Any) -> Any:
 
 def _deviation(lanes: int, real: Any) -> Any:
     def body(
-        block: Block, means: Rows, shares: Stream, grad: Stream, _mask: None, out: Stream
+        block: Block, means: Rows, softmax: Stream, grad: Stream, _mask: None, out: Stream
     ) -> None:
         zero = zeros_of(real, lanes)
         for i in range(block.length):
-            p, mean = read(shares, i, zero), look_up(means, row_of(block, 0, i), zero)
+            p, mean = read(softmax, i, zero), look_up(means, row_of(block, 0, i), zero)
             write(out, i, masked(p != zero, p * (read(grad, i, zero) - mean)))
 
     return body

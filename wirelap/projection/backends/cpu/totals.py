@@ -24,7 +24,7 @@ from wirelap.projection.plan import Plan
 
 KEYS: dict[Any, Any] = {np.float32: np.int32, np.float64: np.int64}
 
-# A row, and what has been gathered for it in registers.
+# A row, and its total in registers.
 Held = tuple[int, Lanes]
 
 
@@ -50,10 +50,11 @@ def accumulate(totals: Array, block: Block, row: int, x: Lanes) -> None:
 
 @helper
 def hold(totals: Array, block: Block, runs: bool, held: Held, row: int, x: Lanes) -> Held:
-    """`accumulate`, but in registers while the row stays: through memory, each cell would wait for
-    the last. Unless the index is `in_runs`, that test would be mispredicted, so it always fails.
+    """`accumulate`, but in registers while the row stays, so that no cell waits for a store.
+
+    Where the index is not `in_runs`, the processor would keep mispredicting whether it stays.
     """
-    if held[0] == row | (runs - 1):
+    if runs and held[0] == row:
         return row, merge(held[1], x)
     accumulate(totals, block, held[0], held[1])
     return row, x

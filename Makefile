@@ -21,6 +21,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.projection --json benchmarks/results/cpu.json
+	$(BIN)/python -m benchmarks.survey --json benchmarks/results/survey.json
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.build

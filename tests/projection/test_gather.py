@@ -58,3 +58,9 @@ def test_ray_tracer_shape(device):
         [torch.randn(70000), torch.randn(130, 50)],
         device,
     )
+
+
+def test_a_gradient_that_torch_knows_to_be_zero():
+    frame = torch.randn(4, requires_grad=True)
+    wl.PersistentIndex([3, 0, 3], 4).gather(frame).sgn().sum().backward()
+    assert frame.grad.tolist() == [0] * 4

@@ -41,7 +41,7 @@ def plain(arguments: Iterable[Any]) -> bool:
     for item in arguments:
         kind = type(item)
         if kind in _ORDINARY:
-            if not _C._has_storage(item) or item.is_neg():
+            if not _C._has_storage(item) or item.is_neg() or item._is_zerotensor():
                 return False
         elif issubclass(kind, Tensor):
             return False

@@ -17,10 +17,6 @@ REDUCES = ("sum", "mean", "amax", "amin")
 # The value that changes nothing when it is reduced with another.
 NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
 
-# Several times faster than `beats`, but they would split the gradient of a tie.
-_UNTRACKED: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
-_SERIAL = 2**15 - 1  # the most elements that torch leaves to one thread
-
 
 class Source(NamedTuple):
     """Values (before, N, after) and the entries that they are sent along."""
@@ -63,17 +59,12 @@ def beats(new: Tensor, old: Tensor, reduce: str) -> Tensor:
 
 def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
     """Reduce `new` into `out`, in place."""
+    if reduce == "sum":
+        return out.add_(new)
     if portable or modes.tracked(out, new) or not modes.plain((out, new)):
-        if reduce == "sum":
-            return out.add_(new)
         return out.copy_(torch.where(beats(new, out, reduce), new, out))
-    pieces = [(out, new)]
-    if out.is_cpu and out.is_contiguous() and _SERIAL < out.numel() < 128 * _SERIAL:
-        # Once woken, torch's threads spin for milliseconds, on the cores of the next scatter.
-        pieces = list(zip(*(x.view(-1).split(_SERIAL) for x in (out, new)), strict=True))
-    for old, part in pieces:
-        _UNTRACKED[reduce](old, part, out=old)
-    return out
+    # Several times faster, but it would split the gradient of a tie.
+    return (torch.maximum if reduce == "amax" else torch.minimum)(out, new, out=out)
 
 
 def _count(entries: Entries, mask: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import linear, operators
+from wirelap.projection.arguments import cast
 from wirelap.projection.backends import accumulator
 from wirelap.projection.plan import Entries
 
@@ -25,7 +26,8 @@ def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch
     kernel = operators.shortcut("scaled_exponentials", entries, logits, mask)
     if kernel is not None:
         return kernel(logits, frames, mask, dtype)
-    return operators.exponentials(entries, logits, frames, mask).to(dtype)
+    # Compiled by torch 2.11, a Function that ends in a needless `to` loses its gradient.
+    return cast(operators.exponentials(entries, logits, frames, mask), dtype)
 
 
 def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:

@@ -63,12 +63,16 @@ def memory():
         "coincidence amax": lambda c: trained(c.coincidence("amax")),
         "cellwise MLP": lambda c: trained(c.cellwise()),
     }
-    for name, make in jobs.items():
-        small = make(cases(32 if "coincidence" in name else 1))
+    for name, ticks in [*((name, 600) for name in jobs), ("cellwise MLP", 6000)]:
+        make = jobs[name]
+        small = make(cases(32 if "coincidence" in name else 8))
         small.ours(small.input)  # compiles, but leaves the planning to the measured call
-        job = make(cases(600))
+        job = make(cases(ticks))
         seconds, _, peak = measure.peak(partial(job.ours, job.input), "cpu")
-        yield f"First {name} + backward at 600 ticks", f"{report.ms(seconds)}, {peak / 1e6:.0f} MB"
+        yield (
+            f"First {name} + backward at {ticks} ticks",
+            f"{report.ms(seconds)}, {peak / 1e6:.0f} MB",
+        )
 
 
 def real_frame():

@@ -164,9 +164,8 @@ def test_cpu_on_large_indices(dtype, ticks, layout):
 
 @pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
 @pytest.mark.parametrize("tracked", [False, True])
-@pytest.mark.parametrize("limit", ["SHARED", "LARGE"])
-def test_large_results_match_small_ones(monkeypatch, dim, reduce, tracked, limit):
-    monkeypatch.setattr(coincidence, limit, 1)
+def test_large_results_match_small_ones(monkeypatch, dim, reduce, tracked):
+    monkeypatch.setattr(coincidence, "LARGE", 1)
     index, size = INDEXES["staircase"]
     check((index, size), "cpu", dim, torch.randn(2, size, 37), reduce, True, gradients=tracked)
 

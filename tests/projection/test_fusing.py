@@ -24,6 +24,7 @@ def any_size(monkeypatch, caplog):
     monkeypatch.setattr(compact, "FUSE_CELLS", 2)
     monkeypatch.setattr(compact, "FUSE_ELEMENTS", 1)
     monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
+    monkeypatch.setattr(blocks, "FUSED_CELLS", 1)
     caplog.set_level(logging.INFO, "wirelap")
     torch.manual_seed(0)
 

@@ -15,6 +15,8 @@ CPU_BLOCK = 2**17
 LARGE_BLOCK = 2**24
 # Elements in all the arguments and results of a fused `fn`, which has no others.
 FUSED_BLOCK = 2**22
+# Cells that far outnumber the rows which they touch.
+FUSED_CELLS = 8192
 # Each block's plan takes a few kB.
 MOST = 16384
 
@@ -25,6 +27,12 @@ def block_length(cells: int, per_cell: int, elements: int) -> int:
     while length < cells and (2 * length * max(1, per_cell) <= elements or length * MOST < cells):
         length *= 2
     return length
+
+
+def fused_length(cells: int, per_cell: int) -> int:
+    """With many ticks, a block outgrows the cache rather than spend its time on copying rows."""
+    roomy = min(block_length(cells, per_cell, LARGE_BLOCK), FUSED_CELLS)
+    return max(block_length(cells, per_cell, FUSED_BLOCK), roomy)
 
 
 def _renumbered(index: Tensor, size: int) -> tuple[Tensor, Tensor]:

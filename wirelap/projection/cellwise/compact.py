@@ -43,7 +43,7 @@ def _fused(job: Job) -> Job:
         return job
     frame = fused.source.arranged(job.layout.unfold(frame))
     layout = Layout(frame.shape[:2], frame.shape[3:])
-    block = blocks.block_length(cells, fused.per_cell, blocks.FUSED_BLOCK)
+    block = blocks.fused_length(cells, fused.per_cell)
     return replace(job, fn=fused, layout=layout, frame=layout.fold(frame), block=block, fused=True)
 
 

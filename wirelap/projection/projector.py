@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.projection import arguments, coincidence, operators, softmax
 from wirelap.projection.active import ActiveCells, Positions
 from wirelap.projection.arguments import Values, cast, check_choice, result_type
@@ -63,10 +63,8 @@ class Projector(PersistentIndex):
         """Make a projector from (3, N) rows, or from a .pt file with such rows for each face."""
         if isinstance(cells_chans, str | os.PathLike):
             stored = read_cells_chans(cells_chans)
-            try:
+            with naming(cells_chans):
                 return cls.from_cells_chans(stored, channels, dim)
-            except InputError as error:
-                raise InputError(f"{cells_chans}: {error}") from None
         indices = as_indices(cells_chans)
         if indices.ndim != 2 or len(indices) != 3:
             raise InputError(f"cells_chans must have shape (3, N), not {tuple(indices.shape)}")

@@ -32,6 +32,11 @@ def cpu_features() -> str:
 
 
 @cache
+def register_bytes() -> int:
+    return 64 if "+avx512f" in cpu_features() else 32
+
+
+@cache
 def _environment() -> bytes:
     # Numba notices a change to a kernel's own file, but not to the helpers that it inlines.
     folder = Path(__file__).parent

@@ -13,14 +13,14 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import cpu_features
+from wirelap.projection.backends.compiling import register_bytes
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import narrowed, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
 from wirelap.projection.backends.cpu.simd import constant, exponential, operation, retyped, splat
 from wirelap.projection.fusing.program import Code
 
-LANES = 16 if "+avx512f" in cpu_features() else 8
+LANES = register_bytes() // 4
 # Groups of lanes after which sums move into float64, before their rounding errors grow.
 FLUSH = 64
 

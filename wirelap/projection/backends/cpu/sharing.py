@@ -1,6 +1,5 @@
 """How wide the pair kernels' tiles are, and which thread takes which."""
 
-from functools import cache
 from itertools import pairwise
 from math import gcd
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import cpu_features
+from wirelap.projection.backends.compiling import register_bytes
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.memory import aligned
 from wirelap.projection.backends.cpu.visits import MANY, ROWS, Visits
@@ -17,15 +16,10 @@ from wirelap.projection.backends.cpu.visits import MANY, ROWS, Visits
 Task = tuple[int, int, int, int, int]
 
 
-@cache
-def _register_bytes() -> int:
-    return 64 if "+avx512f" in cpu_features() else 32
-
-
 def lanes_for(frame: Tensor, order: Visits) -> int:
     """As many columns as suit the registers, unless there are only a few."""
     registers = 4 if order.width == 1 else 8 // order.width
-    most = min(64, registers * _register_bytes() // frame.itemsize)
+    most = min(64, registers * register_bytes() // frame.itemsize)
     columns = frame.shape[0] * frame.shape[2]
     if columns == 1 and order.width == 1 and len(order.slots) >= MANY:
         return 1

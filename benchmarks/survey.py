@@ -32,7 +32,7 @@ VIEWS = {
     "sliced": lambda x: torch.cat([x, x], -1)[..., 1 : 1 + x.shape[-1]].copy_(x),
     "transposed": lambda x: x.mT.contiguous().mT,
 }
-MOST = 45_000_000  # cells x columns, so that the peers finish
+MOST = {"cpu": 45_000_000, "cuda": 800_000_000}  # cells x columns, so that the peers finish
 REAL = Path(os.environ.get("WIRELAP_TEST_DATA", "../shared")) / (
     "frames/protodunehd-sp-frames-anode1.tar.bz2"
 )
@@ -90,9 +90,9 @@ def real_frame():
 
 
 @cache
-def rates(threads):
+def rates(device, threads):
     torch.set_num_threads(threads)
-    return projection.rates("cpu", 2**26)
+    return projection.rates(device, 2**26 if device == "cpu" else 2**30)
 
 
 def real_window(size, columns):
@@ -111,20 +111,23 @@ def reordered(index, size, rows):
     return (torch.rand(index.shape) ** (1 if rows == "uniform index" else 8) * size).long()
 
 
-def draw(name):
+def draw(name, device):
     """A job, its threads, and its description."""
     ticks = random.choice(TICKS)
     axes = random.choice(AXES) if ticks <= 600 else ()
     columns = ticks * prod(axes)
     for detector, kind in random.sample(MAPS, len(MAPS)):
         index, size = index_of(detector, cells=kind)
-        if index.shape[1] * columns <= MOST:
+        if index.shape[1] * columns <= MOST[device]:
             break
     rows, dim, dtype = random.choice(ROWS), random.choice([-2, -1]), random.choice(DTYPES)
-    view, alone = random.choice(["", "", "", "", *VIEWS]), random.random() < 1 / 3
+    view, alone = (
+        random.choice(["", "", "", "", *VIEWS]),
+        random.random() < 1 / 3 and device == "cpu",
+    )
     real = real_window(size, columns) if random.random() < 0.25 else None
     index = reordered(index, size, rows)
-    job = JOBS[name](Cases(index, size, dim, ticks, "cpu", dtype, False, axes, real))
+    job = JOBS[name](Cases(index, size, dim, ticks, device, dtype, False, axes, real))
     job.input = tree_map(VIEWS[view], job.input)
     if view == "every other":  # The elements between come into the cache too.
         job.read += sum(x.nbytes for x in tree_leaves(job.input)) if job.read else 0
@@ -134,24 +137,26 @@ def draw(name):
     return job, alone, {"name": f"{name}: {label}", "dim": dim, "ticks": ticks}
 
 
-def case(seed, number, every, with_peers):
+def case(seed, number, device, every, with_peers):
     """Each case has a seed of its own, so that it can be run alone."""
     random.seed(f"{seed} {number}")
     torch.manual_seed(random.getrandbits(32))
     torch.set_num_threads(every)
-    job, alone, row = draw(list(JOBS)[number % len(JOBS)])
+    job, alone, row = draw(list(JOBS)[number % len(JOBS)], device)
     threads = 1 if alone else every
-    limit = job.limit(rates(threads))
+    limit = job.limit(rates(device, threads))
     torch.set_num_threads(threads)
     gc.collect()
     gc.freeze()  # so that each measurement's own collection is quick
-    timings = projection.compare(job, "cpu", with_peers, budget=0.1, tolerance=0.02)
+    budget = 0.1 if device == "cpu" else 0.02
+    timings = projection.compare(job, device, with_peers, budget, tolerance=0.02)
     gc.unfreeze()
     return {"number": number, **row, "limit": limit, **timings}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--cases", type=int, default=2 * len(JOBS))
     parser.add_argument("--only", type=int, nargs="+", help="run the cases with these numbers")
     parser.add_argument("--seed", type=int, default=0)
@@ -162,9 +167,9 @@ def main():
     if args.avx2 and not AVX2.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
     every, rows = torch.get_num_threads(), []
-    results = {"hardware": measure.hardware("cpu"), "seed": args.seed, "rows": rows}
+    results = {"hardware": measure.hardware(args.device), "seed": args.seed, "rows": rows}
     for number in args.only or range(args.cases):
-        rows.append(case(args.seed, number, every, not args.alone))
+        rows.append(case(args.seed, number, args.device, every, not args.alone))
         print(number, report.line(rows[-1]), *rows[-1]["dropped"].items(), flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")

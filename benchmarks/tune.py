@@ -1,6 +1,7 @@
 """Sweep the launch parameters of the Triton kernels."""
 
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from multiprocessing import get_context
@@ -15,36 +16,39 @@ from benchmarks.projection import index_of
 from wirelap.projection.backends.cuda import tuning
 from wirelap.projection.backends.cuda.tuning import Slabs, Sweep, Tile, Walk
 
-# Key; chunks; pieces (0: the chunk); (lanes, columns, warps); unrollings.
+# Key; (wires, piece); (lanes, columns, warps, registers); unrollings.
 SCATTERS = [
-    (("wide", False), [2**17], [0], [(2, 256, 4), (8, 128, 8), (16, 64, 8)], [4, 8]),
+    (("wide", False), [(0, 2**17)], [(2, 256, 4, 128), (4, 128, 4, 128), (8, 128, 8, 64)], [4, 8]),
     (
         ("narrow", False),
-        [2**15, 2**16],
-        [0],
-        [(32, 4, 4), (32, 8, 8), (64, 4, 8), (32, 16, 16)],
+        [(0, 2**15), (0, 2**16), (0, 2**17)],
+        [(32, 4, 4, 128), (32, 8, 4, 128), (32, 8, 8, 128), (64, 4, 4, 128), (32, 4, 2, 128)],
         [8],
     ),
     (
         ("wide", True),
-        [2**14],
-        [128, 256, 512],
+        [(10, 320), (10, 448), (14, 384), (14, 512), (14, 640), (18, 640), (18, 896)],
         [
-            (64, 32, 32),
-            (64, 32, 16),
-            (32, 32, 16),
-            (32, 64, 32),
-            (32, 128, 32),
-            (16, 128, 32),
-            (16, 256, 32),
+            (32, 64, 16, 64),
+            (64, 64, 32, 64),
+            (32, 128, 32, 64),
+            (32, 64, 8, 128),
+            (64, 32, 16, 64),
+            (32, 128, 16, 128),
         ],
-        [2, 4],
+        [8],
     ),
     (
         ("narrow", True),
-        [2**13, 2**14, 2**15],
-        [1024, 2048, 4096],
-        [(128, 4, 4), (128, 4, 8), (128, 8, 16), (256, 4, 16), (64, 4, 4)],
+        [(14, 1024), (20, 1536), (20, 2048), (28, 1800)],
+        [
+            (128, 4, 4, 128),
+            (128, 4, 4, 80),
+            (128, 4, 8, 64),
+            (128, 4, 4, 64),
+            (128, 2, 4, 64),
+            (128, 4, 16, 64),
+        ],
         [8],
     ),
 ]
@@ -54,16 +58,14 @@ def candidates():
     """(table, key, value) for each setting to try, the present ones first."""
     for table in ("GATHER", "SCATTER", "PAIR"):
         yield from ((table, *item) for item in getattr(tuning, table).items())
-    for tile in ((8, 128, 4), (32, 64, 4), (4, 256, 4), (16, 256, 8)):
+    for tile in ((8, 128, 4), (32, 64, 4), (32, 128, 4), (16, 256, 8)):
         yield "GATHER", "wide", Tile(*tile)
-    for tile in ((256, 4, 4), (512, 8, 8), (1024, 4, 8), (512, 4, 8), (512, 4, 16), (1024, 4, 4)):
+    for tile in ((128, 16, 4), (128, 8, 4), (512, 4, 4), (256, 8, 8), (1024, 4, 8), (512, 8, 8)):
         yield "GATHER", "narrow", Tile(*tile)
-    for key, chunks, pieces, shapes, unrolls in SCATTERS:
-        for chunk, piece, (lanes, columns, warps), unroll in product(
-            chunks, pieces, shapes, unrolls
-        ):
-            slabs = Slabs(chunk, piece or chunk, lanes, 128 if key != ("narrow", True) else 64)
-            yield "SCATTER", key, Sweep(slabs, columns, unroll, warps)
+    for key, pieces, shapes, unrolls in SCATTERS:
+        depth = tuning.SCATTER[key].slabs.depth
+        for piece, (lanes, columns, *rest), unroll in product(pieces, shapes, unrolls):
+            yield "SCATTER", key, Sweep(Slabs(*piece, lanes, depth), columns, unroll, *rest)
     for key, (rows, columns, warps), unroll in product(
         tuning.PAIR, ((4, 128, 4), (16, 128, 16), (16, 64, 8), (32, 32, 8)), (4, 8)
     ):
@@ -87,7 +89,11 @@ def _calls(table, key, detector, ticks, device):
         tracked = partial(jobs[0].ours, x)
         return [partial(jobs[0].ours, jobs[0].input), lambda: tracked().sum().backward()]
     elif key[1]:
-        jobs = [cases.scatter("sum"), cases.scatter("amax")]
+        jobs = [cases.scatter("sum"), cases.scatter("sum", mask="full")]
+        tracked = jobs[0].input.detach().requires_grad_()
+        jobs.append(
+            replace(jobs[0], input=tracked, ours=partial(cases.proj.scatter, reduce="amax"))
+        )
     else:
         values = cases.random(cases.cells)
         planes = [wl.PersistentIndex(rows, cases.size, cases.dim) for rows in cases.index]

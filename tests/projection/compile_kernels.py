@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.projection import oracle
 from wirelap.projection.backends import cuda
+from wirelap.projection.fusing.program import Code
 from wirelap.projection.plan import planned
 
 
@@ -29,15 +30,25 @@ def resources(kernel):
     return {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")}
 
 
+def every_step(dtype):
+    names = [name for name in cuda.programs._STEPS if "16" not in name or dtype == torch.float32]
+    steps = [("input", (0,)), ("input", (1,)), ("constant", (0,))]
+    steps += [(name, (0, 1, 2)) for name in names]
+    return Code(tuple(steps), tuple(range(len(steps))), (4, 5))
+
+
 def launch_each_kernel():
     index, size = oracle.staircase_index(30)
-    plan = planned(index, size)
+    plan, single = planned(index, size), planned(index[:1], size)
     weights = torch.ones(index.shape)
     for before, after in ((1, 600), (600, 1)):
         frame, values = (torch.ones(before, rows, after) for rows in (size, plan.cells))
         cuda.gather(plan, frame, weights, values > 0, "amax", torch.bfloat16)
         cuda.dot(plan, frame, values, values > 0)
-        cuda.exponentials(plan, values, frame, values > 0)
+        cuda.combine_gradient(plan, frame, values, "prod" if before == 1 else "amax")
+        cuda.exponentials(single, values, frame.repeat(1, 3, 1), values > 0)
+        cuda.moments(single, values, values > 0, True)
+        cuda.softmax_gradient(single, values, values, torch.float16)
         cuda.scatter(plan, values.half(), None, None, "sum", 0.0, False)
         cuda.scatter(plan, values, weights, values > 0, "amax", 0.0, True)
     frame = torch.ones(1, size, 600)
@@ -47,6 +58,8 @@ def launch_each_kernel():
     cuda.pair_extremes(plan, frame.double(), False)
     cuda.route(frame, frame.int(), size)
     cuda.active(plan, frame > 0, lambda _: None)
+    for dtype in (torch.float32, torch.float64):
+        cuda.run_steps(every_step(dtype), torch.ones(1, dtype=dtype), frame[0, :2].to(dtype))
 
 
 def compiled(capability, work=launch_each_kernel):
@@ -59,14 +72,15 @@ def compiled(capability, work=launch_each_kernel):
         )
     )
 
-    def compile_only(kernel, programs, *args, **constants):
+    def compile_only(kernel, programs, _like, *args, **constants):
         if kernel is cuda.finding.active_kernel:
             args[0].fill_(1)  # so that the second pass is reached
-        binary = kernel.warmup(*args, grid=(programs,), **constants)
+        binary = kernel.warmup(*args, grid=(programs,), **constants, enable_fp_fusion=True)
         kernels[binary.hash] = binary
 
-    for module in ("gathering", "scattering", "walking", "tables", "routing", "finding", "softmax"):
-        getattr(cuda, module).launch = compile_only
+    for module in vars(cuda).values():
+        if hasattr(module, "launch"):
+            module.launch = compile_only
     work()
     return list(kernels.values())
 

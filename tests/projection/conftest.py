@@ -12,13 +12,28 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """It patches `tl` anew for every call of a function, though the launch has done so."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not GPU and find_spec("triton"):
+            from triton.runtime.interpreter import InterpretedFunction
+
+            def call(self, *args, slowly=InterpretedFunction.__call__, **kwargs):
+                ours = self.fn.__module__.startswith("wirelap")
+                return self.rewrite()(*args, **kwargs) if ours else slowly(self, *args, **kwargs)
+
+            patch.setattr(InterpretedFunction, "__call__", call)
+        yield
+
+
 @pytest.fixture(params=["reference", "cpu", "cuda"])
 def device(request, monkeypatch):
     """Choose a backend, and give the device that it runs on here."""
     if request.param == "cuda" and find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     backend = import_module(f"wirelap.projection.backends.{request.param}")
-    for module in ("operators", "active"):
+    for module in ("operators", "active", "cellwise.compact", "fusing.fused"):
         monkeypatch.setattr(f"wirelap.projection.{module}.backend_for", lambda _: backend)
     if request.param == "reference":
         monkeypatch.setattr(backend, "BLOCK", 64)

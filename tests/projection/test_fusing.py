@@ -22,11 +22,28 @@ INDEX = oracle.random_index()
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch, caplog):
     monkeypatch.setattr(compact, "FUSE_CELLS", 2)
-    monkeypatch.setattr(compact, "FUSE_ELEMENTS", 1)
+    monkeypatch.setattr(compact, "FUSE_ELEMENTS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(blocks, "FUSED_GPU_BLOCK", 4096)
     monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
     monkeypatch.setattr(blocks, "FUSED_CELLS", 1)
     caplog.set_level(logging.INFO, "wirelap")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def there(device):
+    with torch.device(device):
+        yield device
+
+
+def on_both(test):
+    """Run with each backend that fuses, and with its device as the default."""
+    test = pytest.mark.usefixtures("there")(test)
+    return pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)(test)
+
+
+# The interpreter is slow, and rounds to bfloat16 wrongly.
+on_each_device = on_both if torch.cuda.is_available() else lambda test: test
 
 
 def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", tolerance=1e-12):
@@ -37,16 +54,17 @@ def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", toler
         calls.append(None)
         return fn(*args)
 
-    proj = wl.Projector.from_cells_chans(INDEX, 23, dim)
+    index = INDEX.to(frame.device)
+    proj = wl.Projector.from_cells_chans(index, 23, dim)
     ours = proj.cellwise(counted, frame.requires_grad_(), reduce, features)
-    planes = [frame.index_select(dim, rows) for rows in INDEX]
+    planes = [frame.index_select(dim, rows) for rows in index]
     values = fn(*planes) if features is None else fn(*planes, features)
 
     def moved(x):
         return None if x is None else x.movedim(dim, -2).to(ours.dtype)
 
     values = [moved(x) for x in values] if isinstance(values, tuple) else moved(values)
-    plain = oracle.scatter(INDEX, 23, values, reduce).movedim(-2, dim)
+    plain = oracle.scatter(index, 23, values, reduce).movedim(-2, dim)
     leaves = [x for x in (frame, features, *parameters) if x is not None and x.requires_grad]
     seed = torch.randn_like(plain)
     actual, expected = (
@@ -63,7 +81,7 @@ def doubles(*shape):
 
 
 def stacked(*layers):
-    net = nn.Sequential(*layers).double()
+    net = nn.Sequential(*layers).to(torch.get_default_device(), torch.float64)
     return lambda u, v, w: net(torch.stack([u, v, w], -1)).squeeze(-1), list(net.parameters())
 
 
@@ -89,12 +107,14 @@ def stacked(*layers):
     ],
     ids=lambda layer: type(layer).__name__,
 )
+@on_each_device
 def test_layers(middle, caplog):
     fn, parameters = stacked(nn.Linear(3, 4), middle, nn.Linear(4, 1))
     assert compare(fn, doubles(23, 5), parameters), caplog.text
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+@on_each_device
 def test_convolutions_of_features_in_both_layouts(dim, reduce, caplog):
     layers = nn.Conv2d(6, 4, 1), nn.BatchNorm2d(4).eval(), nn.Tanh(), nn.Conv2d(4, 3, 1)
     net = nn.Sequential(*layers).double()
@@ -103,6 +123,7 @@ def test_convolutions_of_features_in_both_layouts(dim, reduce, caplog):
     assert fused, caplog.text
 
 
+@on_both
 def test_features_last_with_an_embedding_of_the_cells(caplog):
     first, second = nn.Linear(2, 3).double(), nn.Linear(9, 2).double()
 
@@ -152,6 +173,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@on_each_device
 def test_formulas(name, caplog):
     assert compare(FORMULAS[name], doubles(2, 23, 20), [SCALE]), caplog.text
 
@@ -218,6 +240,7 @@ def test_random_numbers_are_not_frozen():
     )
 
 
+@on_both
 def test_new_values_of_parameters_and_closures_are_used():
     for gain in (2.0, 3.0):
         fn, parameters = stacked(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 1))
@@ -225,6 +248,7 @@ def test_new_values_of_parameters_and_closures_are_used():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@on_each_device
 def test_narrow_types(dtype, caplog):
     net = nn.Sequential(nn.Linear(3, 4), nn.SiLU(), nn.Linear(4, 1)).to(dtype)
 
@@ -235,13 +259,14 @@ def test_narrow_types(dtype, caplog):
     assert compare(fn, frame, net.parameters(), tolerance=tolerance), caplog.text
 
 
+@on_each_device
 def test_autocast_and_casts_round_as_torch_does(caplog):
     net = nn.Linear(3, 1)
 
     def fn(*planes):
         return net(torch.stack(planes, -1))[..., 0]
 
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         assert compare(fn, torch.randn(23, 5), net.parameters(), tolerance=0.02), caplog.text
     planes = [100 * torch.randn(50, 3)] * 3
     fused = fuse(lambda u, v, w: u.half().float() - v.bfloat16(), [x[:2] for x in planes], -2)
@@ -263,6 +288,7 @@ def test_inside_a_checkpoint_and_in_inference_mode(caplog):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu"])
+@on_both
 def test_functions_over_their_whole_range(name, dtype):
     info, function = torch.finfo(dtype), getattr(torch, name)
     sizes = torch.logspace(
@@ -339,6 +365,7 @@ def test_overwriting_a_saved_tensor_raises_as_in_torch():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@on_each_device
 def test_a_threshold_is_rounded_to_the_tensors_type(dtype):
     def fn(u, v, w):
         return (u >= 0.9) * v + (u > torch.tensor(0.3)) * w
@@ -371,3 +398,29 @@ def test_a_probe_leaves_its_surroundings_as_they_were(caplog):
         assert all(pool.map(lambda _: fuse(fn, examples, -2), range(12)))
     compiled(examples[0])
     assert compilations
+
+
+@on_both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exact_functions_are_exact(dtype):
+    def fn(u, v, w):
+        return torch.stack(
+            [u.round(), u.trunc(), u.floor(), u.ceil(), u / 3 + 0, -u, (u * u).sqrt()]
+        )
+
+    ends = torch.tensor([2.0**23 + 1, 2.0**52 + 1, 1e30, math.inf, math.nan], dtype=dtype)
+    x = torch.cat([torch.arange(41) * 0.75, ends])[:, None]
+    x = torch.cat([x, -x])
+    fused = fuse(fn, [x[:2]] * 3, -2)
+    ours, plain = fused(*[fused.source.arranged(x)] * 3).cpu(), fn(x.cpu(), x, x)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
+
+
+@on_both
+@pytest.mark.parametrize("columns", [20, 128, 230, 644])
+def test_sums_take_each_column_once(columns, monkeypatch):
+    monkeypatch.setattr("wirelap.projection.backends.cuda.programs.PROGRAMS", 2)
+    gain, x = torch.ones((), requires_grad=True), torch.arange(1.0, columns + 1)[:, None]
+    fused = fuse(lambda u, v, w: gain * u * (u / v), [x[:2]] * 3, -2)  # which is NaN on padding
+    fused(*[fused.source.arranged(x)] * 3).sum().backward()
+    assert gain.grad == x.sum()

@@ -1,10 +1,15 @@
 """What only a real GPU can show."""
 
+import logging
+from contextlib import contextmanager
+
 import pytest
 import torch
+from torch import nn
 
 import wirelap as wl
 from tests.projection import oracle
+from wirelap.projection.cellwise import compact
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -20,6 +25,15 @@ def step(proj, frame):
     outs += [proj.entropy(cells, 1), proj.cellwise(lambda u, v, w: u * v + w, x, "amax")]
     total = sum(outs) * proj.coincidence(x > 0).mp2
     return total.detach(), *torch.autograd.grad(total.square().sum(), [x, weights])
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture
@@ -48,17 +62,44 @@ def test_kernels_follow_the_current_stream(proj):
 def test_a_step_never_waits_for_the_host_and_replays_as_a_graph(proj):
     frame = torch.rand(SIZE, 40, device="cuda")
     step(proj, frame)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         step(proj, frame)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = step(proj, frame)
     frame.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step(proj, frame), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_fused_function_never_waits_and_replays_as_a_graph(proj, dtype, monkeypatch, caplog):
+    monkeypatch.setitem(compact.FUSE_ELEMENTS, "cuda", 1)
+    caplog.set_level(logging.INFO, "wirelap")
+    net = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1)).cuda()
+    frame = torch.randn(SIZE, 40, device="cuda", requires_grad=True)
+
+    def fn(*planes):
+        return 0.3 * net(torch.stack(planes, -1))[..., 0]
+
+    def train(block=None):
+        with torch.autocast("cuda", dtype, dtype is not None, cache_enabled=False):
+            out = proj.cellwise(fn, frame, block=block)
+        return out.detach(), *torch.autograd.grad(out.square().sum(), [frame, *net.parameters()])
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        train()
+        with never_waiting():
+            train()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        captured = train()
+    for tensor in (frame, *net.parameters()):
+        tensor.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, train(), rtol=0, atol=0)
+    assert not caplog.text
+    for ours, plain in zip(captured, train(block=4096), strict=True):
+        assert (ours - plain).norm() <= (0.03 if dtype else 1e-5) * plain.norm()
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -43,6 +43,12 @@ def test_nan_stays_in_its_row(device):
     torch.testing.assert_close(p.cpu(), torch.tensor([nan, nan, 0, 1]), equal_nan=True)
 
 
+def test_an_infinite_logit_has_no_entropy(device):
+    proj = wl.Projector.from_cells_chans([[0, 0, 1, 1], [2] * 4, [3] * 4], 4, -1).to(device)
+    nats = proj.entropy(torch.tensor([1, inf, 5, 5], device=device), 0)
+    torch.testing.assert_close(nats.cpu(), torch.tensor([nan, log(2), 0, 0]), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_small_probabilities_keep_their_precision(device, dtype):
     logits = torch.linspace(-80, 0, 150, dtype=dtype)[:, None].repeat(1, 35)

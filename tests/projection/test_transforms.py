@@ -126,7 +126,7 @@ def test_opcheck(device):
         (ops.gather, (*head, x, None, y > 0, "prod", torch.float32)),
         (ops.scatter, (*head, y, None, None, "amax", 0.0, True)),
         (ops.dot, (*head, x, y, None)),
-        (ops.moments, (entries.rows, entries.of_plane(1).span, -y.abs(), x * 0, None, True)),
+        (ops.moments, (entries.rows, entries.of_plane(1).span, y, None, True)),
         (
             ops.exponentials,
             (entries.rows, entries.of_plane(1).span, -y.abs(), x.abs().repeat(1, 2, 1), None),

@@ -10,6 +10,8 @@ from wirelap.projection import linear, operators
 from wirelap.projection.plan import Entries
 
 COMBINES = ("sum", "mean", "prod", "amin", "amax")
+# In a GPU's kernel for the gradient each entry reads all of its cell's, which suits few planes.
+FEW = 8
 
 
 def planes_of(weights: Tensor | None, start: int, stop: int) -> Tensor | None:
@@ -69,7 +71,7 @@ class _Combine(torch.autograd.Function):
         index, frame, weights = ctx.saved_tensors
         entries = linear.rebuilt(index, ctx.span)
         kernel = operators.shortcut("combine_gradient", entries, grad, frame)
-        if kernel is not None and weights is None:
+        if kernel is not None and weights is None and (frame.is_cpu or entries.planes <= FEW):
             return None, None, kernel(frame, grad, ctx.combine), None, None, None
         if ctx.combine == "prod":
             shares = _product_rule(entries, frame, weights, grad)

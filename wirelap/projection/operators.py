@@ -39,8 +39,8 @@ def _no_dot(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros((span[2], span[4]))
 
 
-def _no_moments(span: Sequence[int], logits: Tensor, peak: Tensor, *rest: Any) -> list[Tensor]:
-    return [peak.new_zeros(peak.shape) for _ in range(1 + rest[-1])]
+def _no_moments(span: Sequence[int], logits: Tensor, *rest: Any) -> list[Tensor]:
+    return [_like(logits, span[0], accumulator(logits.dtype), 0) for _ in range(2 + rest[-1])]
 
 
 def _no_exponentials(span: Sequence[int], logits: Tensor, frames: Tensor, *rest: Any) -> Tensor:
@@ -157,7 +157,7 @@ dot: Callable[..., Tensor] = _primitive(
     "dot", "Tensor frame, Tensor values, Tensor? mask) -> Tensor", _no_dot
 )
 moments: Callable[..., list[Tensor]] = _primitive(
-    "moments", "Tensor logits, Tensor peak, Tensor? mask, bool both) -> Tensor[]", _no_moments
+    "moments", "Tensor logits, Tensor? mask, bool both) -> Tensor[]", _no_moments
 )
 exponentials: Callable[..., Tensor] = _primitive(
     "exponentials", "Tensor logits, Tensor frames, Tensor? mask) -> Tensor", _no_exponentials

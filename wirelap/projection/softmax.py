@@ -14,9 +14,7 @@ from wirelap.projection.plan import Entries
 
 def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
     """Each row's greatest logit and then its moments, of which the first is at least 1."""
-    peak = operators.scatter(entries, logits.detach(), None, mask, "amax", 0.0, False)[0]
-    peak = peak.clamp_min(torch.finfo(peak.dtype).min)  # -inf minus itself would be NaN
-    total, *weighted = operators.moments(entries, logits, peak, mask, both)
+    peak, total, *weighted = operators.moments(entries, logits, mask, both)
     return [peak, total.clamp_min(1), *weighted]
 
 

@@ -15,6 +15,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from wirelap.projection.fusing.program import Code
 from wirelap.projection.plan import Plan
 
 
@@ -49,10 +50,11 @@ class Backend(Protocol):
     def dot(self, plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """For each entry, its row of the frame times its cell's values, summed: (K, N)."""
 
-    def moments(
-        self, plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
-    ) -> list[Tensor]:
-        """With z = logit - peak, in one plane: each row's sum of e^z; with `both`, of z e^z."""
+    def moments(self, plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
+        """In one plane: each row's greatest logit, its sum of e^z and, with `both`, of z e^z.
+
+        z is a logit less that peak, which is never -inf.
+        """
 
     def exponentials(
         self, plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None
@@ -85,6 +87,13 @@ class Backend(Protocol):
         """
 
 
+class Fusing(Protocol):
+    """What the compiled backends provide besides."""
+
+    def run_steps(self, code: Code, constants: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Inputs are (rows, columns). Give the stored results in that form, and float64 sums."""
+
+
 @cache
 def backend_for(device: torch.device) -> Backend:
     name = device.type if device.type in ("cpu", "cuda") else "reference"
@@ -92,6 +101,14 @@ def backend_for(device: torch.device) -> Backend:
         warnings.warn("Triton is not installed, so wirelap uses slower plain torch", stacklevel=2)
         name = "reference"
     return cast(Backend, import_module(f"{__name__}.{name}"))
+
+
+def peaks(
+    scatter: Callable[..., list[Tensor]], plan: Plan, logits: Tensor, mask: Tensor | None
+) -> Tensor:
+    """The first of `moments`, for a backend that finds it in a pass of its own."""
+    (peak,) = scatter(plan, logits.detach(), None, mask, "amax", 0.0, False)
+    return peak.clamp_min(torch.finfo(peak.dtype).min)  # -inf minus itself would be NaN
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends import accumulator
+from wirelap.projection.backends import accumulator, peaks
 from wirelap.projection.plan import LIMIT, Plan
 
 BLOCK = 16384
@@ -132,15 +132,14 @@ def _exponentials(
         yield rows, z, z.exp()
 
 
-def moments(
-    plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
-) -> list[Tensor]:
+def moments(plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
+    peak = peaks(scatter, plan, logits, mask)
     totals = [peak.new_zeros(peak.shape) for _ in range(1 + both)]
     for rows, z, e in _exponentials(plan, logits, peak, mask):
         totals[0].index_add_(1, rows, e)
         if both:
             totals[1].index_add_(1, rows, e * z.masked_fill(e == 0, 0))
-    return totals
+    return [peak, *totals]
 
 
 def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ CPU_BLOCK = 2**17
 # A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
 LARGE_BLOCK = 2**24
 # Elements in all the arguments and results of a fused `fn`, which has no others.
-FUSED_BLOCK = 2**22
+FUSED_BLOCK, FUSED_GPU_BLOCK = 2**22, 2**28
 # Cells that far outnumber the rows which they touch.
 FUSED_CELLS = 8192
 # Each block's plan takes a few kB.
@@ -29,8 +29,10 @@ def block_length(cells: int, per_cell: int, elements: int) -> int:
     return length
 
 
-def fused_length(cells: int, per_cell: int) -> int:
-    """With many ticks, a block outgrows the cache rather than spend its time on copying rows."""
+def fused_length(cells: int, per_cell: int, on_cpu: bool) -> int:
+    if not on_cpu:
+        return block_length(cells, per_cell, FUSED_GPU_BLOCK)
+    # With many ticks, a block outgrows the cache rather than spend its time on copying rows.
     roomy = min(block_length(cells, per_cell, LARGE_BLOCK), FUSED_CELLS)
     return max(block_length(cells, per_cell, FUSED_BLOCK), roomy)
 

@@ -1,4 +1,4 @@
-"""A per-cell function as one vectorised CPU kernel, which keeps its activations in registers.
+"""A per-cell function as one kernel, which keeps its activations in registers.
 
 A column is one cell at one tick of one sample, with all its features. `fn` and its backward are
 recorded on two cells (`probe`, `tape`) and followed element by element (`following`, `rules`). If

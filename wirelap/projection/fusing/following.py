@@ -24,7 +24,7 @@ def _tensors(*trees: Any) -> list[Tensor]:
 
 def _memory(tensor: Tensor) -> StorageWeakRef:
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    plain = plain and tensor.is_cpu and not (tensor.is_complex() or tensor.is_neg())
+    plain = plain and not (tensor.is_complex() or tensor.is_neg())
     require(plain, "it uses a special kind of tensor")
     return StorageWeakRef(tensor.untyped_storage())
 
@@ -34,7 +34,7 @@ class Shadow:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._real = torch.float64 if program.double else torch.float32
+
         # For each storage, its type, and a (2, length) tensor of steps and tags.
         self._storages: dict[StorageWeakRef, tuple[torch.dtype, Tensor]] = {}
 
@@ -62,7 +62,7 @@ class Shadow:
         # Equal values stay apart: they may differ in the cells that were not recorded.
         values = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         require(values.numel() < LONGEST, "it uses a large tensor")
-        steps = [self.program.constant(value) for value in values.double().flatten().tolist()]
+        steps = self.program.constants(values)
         return Symbols.of(self.program, np.reshape(steps, values.shape), 0, tuple(tensor.shape))
 
     def follow(self, calls: Iterable[Call]) -> None:
@@ -126,5 +126,5 @@ class Shadow:
         if dtype in _ROUNDINGS and not self.program.double:
             return value if name in MOVES else apply(_ROUNDINGS[dtype], value)
         small = dtype == torch.int64 and name in ("sum", "max", "min")  # counts and places
-        require(dtype == self._real or small, f"it uses {dtype}")
+        require(dtype == self.program.real or small, f"it uses {dtype}")
         return value

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from wirelap.projection.arguments import Values
-from wirelap.projection.backends.cpu import programs
+from wirelap.projection.backends import Fusing, backend_for
 from wirelap.projection.fusing.forms import Form
 from wirelap.projection.fusing.program import Code
 
@@ -19,12 +19,12 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, fused: "Fused", *inputs: Tensor) -> Tensor:
         ctx.fused, rows = fused, inputs[: len(fused.wanted)]
         ctx.save_for_backward(*rows)
-        return programs.run(*fused.forward, *rows)[0]
+        return fused.run(fused.forward, *rows)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         fused, rows = ctx.fused, ctx.saved_tensors
-        stored, summed = programs.run(*fused.backward, *rows, grad)
+        stored, summed = fused.run(fused.backward, *rows, grad)
         sizes = [len(x) * wanted for x, wanted in zip(rows, fused.wanted, strict=True)]
         to_rows = [part if len(part) else None for part in stored.split(sizes)]
         sums = summed.split([parameter.numel() for parameter in fused.parameters])
@@ -36,7 +36,7 @@ class _Run(torch.autograd.Function):
 class Fused:
     """The kernels' inputs are the rows of the arguments, and in backward then of the results."""
 
-    real: torch.dtype
+    constants: Tensor
     rows: int
     source: Form  # of each plane
     result: Form  # of each result
@@ -44,14 +44,18 @@ class Fused:
     given: Sequence[bool] | None  # which planes have a result; None if they share one
     wanted: Sequence[bool]  # which arguments get a gradient
     parameters: Sequence[Tensor]
-    forward: tuple[Code, list[float]]
-    backward: tuple[Code, list[float]]
+    forward: Code
+    backward: Code
 
     @property
     def per_cell(self) -> int:
         """The elements that a cell has in the arguments and results."""
         columns = prod(self.source.columns) // self.source.shape[self.source.cell_axis]
         return self.rows * columns
+
+    def run(self, code: Code, *rows: Tensor) -> tuple[Tensor, Tensor]:
+        backend = cast(Fusing, backend_for(self.constants.device))
+        return backend.run_steps(code, self.constants, *rows)
 
     def _spread(self, features: Tensor) -> Tensor:
         """Each of the cells' own features as a row, the same in all of a cell's columns."""
@@ -62,9 +66,10 @@ class Fused:
 
     def __call__(self, u: Tensor, v: Tensor, w: Tensor, features: Tensor | None = None) -> Values:
         """Take planes that `source` has arranged, and return what `fn` would."""
-        rows = [plane.flatten(1).to(self.real) for plane in (u, v, w)]
+        real = self.constants.dtype
+        rows = [plane.flatten(1).to(real) for plane in (u, v, w)]
         if features is not None:
-            rows.append(self._spread(features.to(self.real)))
+            rows.append(self._spread(features.to(real)))
         out = _Run.apply(self, *rows, *self.parameters).to(self.dtype)
         if self.given is None:
             return self.result.tensor(out)

@@ -37,14 +37,14 @@ def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
 
 
 @contextmanager
-def apart() -> Iterator[None]:
+def apart(device: str) -> Iterator[None]:
     """Keep a probe from disturbing what surrounds it, such as a checkpoint or another thread."""
-    tracked, cast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    tracked, cast = torch.is_grad_enabled(), torch.is_autocast_enabled(device)
     with (
         _ONE_AT_A_TIME,
         torch.inference_mode(False),
         torch.set_grad_enabled(tracked),
-        torch.autocast("cpu", torch.get_autocast_dtype("cpu"), cast, cache_enabled=False),
+        torch.autocast(device, torch.get_autocast_dtype(device), cast, cache_enabled=False),
         torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged),
     ):
         yield
@@ -70,17 +70,26 @@ def _gradients(
     return [next(found) if source.requires_grad else None for source in sources]
 
 
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+
+
+def _irregular(like: Tensor, start: int) -> Tensor:
+    """Values with no pattern, drawn without a generator, which a CUDA graph would not take."""
+    places = torch.arange(like.numel(), dtype=torch.float64, device=like.device) + start / 3 + 1
+    return places.square().sin().to(like.dtype).view(like.shape)
+
+
 def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
-    arguments = [x.detach().clone().requires_grad_(x.requires_grad) for x in examples]
+    arguments = _copies(examples)
     since = modes.nodes_made()
     with recording() as forward:
         values = fn(*(x.clone() for x in arguments))  # which it may change in place
     results = _listed(values)
     if (parameters := parameters_of(results, arguments, since)) is None:
         raise Unfusable("it uses a tensor from a larger graph, or a parameter with a hook")
-    generator = torch.Generator().manual_seed(0)
-    seeds = [torch.empty_like(x).normal_(generator=generator) for x in results]
-    with torch.autocast("cpu", enabled=False), recording() as backward:
+    seeds = [_irregular(x, start) for start, x in enumerate(results)]
+    with torch.autocast(examples[0].device.type, enabled=False), recording() as backward:
         gradients = _gradients(results, [*arguments, *parameters], seeds)
     given = [x is not None for x in values] if isinstance(values, list | tuple) else None
     return Probe(arguments, parameters, given, results, seeds, gradients, forward, backward)
@@ -88,10 +97,12 @@ def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
 
 def check_against(probe: Probe, fused: Fused) -> None:
     """Require that the kernels give the same. A tape misses what is done through pointers."""
-    planes, features = probe.arguments[:3], probe.arguments[3:]
+    # Copies, since a compiler may hold on to what it is given, and `fn` would get the blame.
+    arguments, seeds = _copies(probe.arguments), _copies(probe.seeds)
+    planes, features = arguments[:3], arguments[3:]
     results = _listed(fused(*map(fused.source.arranged, planes), *features))
-    gradients = _gradients(results, [*probe.arguments, *probe.parameters], probe.seeds)
-    narrow = torch.is_autocast_enabled("cpu") or probe.arguments[0].itemsize == 2
+    gradients = _gradients(results, [*arguments, *probe.parameters], seeds)
+    narrow = torch.is_autocast_enabled(planes[0].device.type) or planes[0].itemsize == 2
     for a, b in zip([*results, *gradients], [*probe.results, *probe.gradients], strict=True):
         require((a is None) == (b is None), "its backward does more than its operators show")
         if a is not None and b is not None:

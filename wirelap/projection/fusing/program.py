@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 # An operation's name and the steps that it takes; or "input" or "constant", and which one.
 Step = tuple[str, tuple[int, ...]]
 
@@ -31,11 +34,13 @@ class Code(NamedTuple):
 class Program:
     """Each distinct step is listed once, after those that it takes. True is 1 and false is 0."""
 
-    def __init__(self, double: bool) -> None:
-        self.double = double
+    def __init__(self, real: torch.dtype, device: torch.device) -> None:
+        self.real, self.double, self._device = real, real == torch.float64, device
         self._steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
-        self._values: list[float] = []
+        # Tensors, since to read their values would be to wait for a GPU.
+        self._values: list[Tensor] = []
+        self._count = 0
         self._literals: dict[str, int] = {(0.0).hex(): self.step("zero")}
         self.step("unset")
 
@@ -48,18 +53,28 @@ class Program:
             self._steps.append((name, operands))
         return self._numbers[name, operands]
 
-    def constant(self, value: float) -> int:
-        """A step of its own, even if another has the same value."""
-        self._values.append(value)
-        return self.step("constant", len(self._values) - 1)
+    def _filled(self, value: float) -> Tensor:
+        return torch.full((1,), value, dtype=torch.float64, device=self._device)
+
+    def constants(self, values: Tensor) -> list[int]:
+        """A step for each element, even if another has the same value."""
+        if values.device != self._device:  # Torch takes one number from the host as a scalar.
+            values = self._filled(values.item())
+        self._values.append(values.flatten())
+        self._count += values.numel()
+        return [self.step("constant", n) for n in range(self._count - values.numel(), self._count)]
 
     def literal(self, value: float) -> int:
         if value.hex() not in self._literals:
-            self._literals[value.hex()] = self.constant(value)
+            (self._literals[value.hex()],) = self.constants(self._filled(value))
         return self._literals[value.hex()]
 
-    def extract(self, stored: Sequence[int], summed: Sequence[int]) -> tuple[Code, list[float]]:
-        """The steps that those results need, and the values of their constants."""
+    def values(self) -> Tensor:
+        """The constants, in the order of their numbers."""
+        return torch.cat([*self._values, self._filled(0)]).to(self.real)
+
+    def extract(self, stored: Sequence[int], summed: Sequence[int]) -> Code:
+        """The steps that those results need."""
         needed = {*stored, *summed}
         for number, (name, operands) in reversed(list(enumerate(self._steps))):
             if number in needed and name not in ("input", "constant"):
@@ -67,13 +82,9 @@ class Program:
         require(UNSET not in needed, "it reads memory that torch has not written")
         renumbered = {old: new for new, old in enumerate(sorted(needed))}
         steps: list[Step] = []
-        values: list[float] = []
         for name, operands in (self._steps[old] for old in renumbered):
-            if name == "constant":
-                values.append(self._values[operands[0]])
-                operands = (len(values) - 1,)
-            elif name != "input":
+            if name not in ("input", "constant"):
                 operands = tuple(renumbered[operand] for operand in operands)
             steps.append((name, operands))
         results = (tuple(renumbered[old] for old in group) for group in (stored, summed))
-        return Code(tuple(steps), *results), values
+        return Code(tuple(steps), *results)

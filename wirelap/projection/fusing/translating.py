@@ -22,14 +22,17 @@ _log = logging.getLogger("wirelap")
 # The longest feature axis. Torch is faster along a longer one, which is likely to be the ticks.
 FEATURES = 32
 
+# The check waits for a GPU, so there it is made once for each function and its arithmetic.
+_agreed: set[object] = set()
+
 
 class _Translation:
     """Follows a probe, on the guess that `source` names its feature axes."""
 
     def __init__(self, probe: Probe, source: Form) -> None:
         self._probe, self._source, self._tags = probe, source, tags_for(source.columns)
-        self._real = accumulator(probe.arguments[0].dtype)
-        self._program, self._rows = Program(self._real == torch.float64), 0
+        first = probe.arguments[0]
+        self._program, self._rows = Program(accumulator(first.dtype), first.device), 0
         self.shadow = Shadow(self._program)
 
     def _take(self, tensor: Tensor, form: Form, tags: Array | int) -> None:
@@ -78,7 +81,7 @@ class _Translation:
                 summed += self._gradient(gradient, self._tags.sum()).steps.flatten().tolist()
                 parameters.append(parameter)
         return Fused(
-            real=self._real,
+            constants=self._program.values(),
             rows=self._rows,
             source=self._source,
             result=forms.pop(),
@@ -109,9 +112,14 @@ def _first_that_fits(probe: Probe, dim: int) -> tuple[Fused, list[StorageWeakRef
 
 def _checked(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused:
     probe = probed(fn, examples)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    device = examples[0].device.type
+    with torch.no_grad(), torch.autocast(device, enabled=False), torch.device("cpu"):
         fused, storages = _first_that_fits(probe, dim)
-    check_against(probe, fused)
+    key = device, getattr(fn, "__code__", type(fn)), fused.forward, fused.backward
+    if key not in _agreed:
+        check_against(probe, fused)
+    if device != "cpu":
+        _agreed.add(key)
     del probe
     require(all(storage.expired() for storage in storages), "it keeps a tensor")
     return fused
@@ -120,7 +128,7 @@ def _checked(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) ->
 def fuse(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused | None:
     """`examples` are the arguments for two cells. None means that torch must run `fn`."""
     try:
-        with apart():
+        with apart(examples[0].device.type):
             return _checked(fn, examples, dim)
     except Exception as error:  # If the fault is `fn`'s own, torch's run will raise it again.
         _log.info("cellwise does not fuse its function: %s", str(error))

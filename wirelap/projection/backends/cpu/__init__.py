@@ -8,6 +8,7 @@ from wirelap.projection.backends.cpu.finding import active
 from wirelap.projection.backends.cpu.gathering import combine_gradient, dot, gather
 from wirelap.projection.backends.cpu.memory import zeros
 from wirelap.projection.backends.cpu.pairing import pair
+from wirelap.projection.backends.cpu.programs import run_steps
 from wirelap.projection.backends.cpu.scattering import scatter
 from wirelap.projection.backends.cpu.softmax import (
     exponentials,
@@ -28,6 +29,7 @@ __all__ = [
     "pair",
     "pair_extremes",
     "route",
+    "run_steps",
     "scaled_exponentials",
     "scatter",
     "softmax_gradient",

@@ -150,10 +150,9 @@ def _run_groups(code: Code, constants: Array, rows: list[Array], groups: int) ->
     return result
 
 
-def run(code: Code, values: Sequence[float], *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Inputs are (rows, columns). Return the stored results in that form, and the float64 sums."""
+def run_steps(code: Code, values: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     real, columns = NUMPY[inputs[0].dtype], inputs[0].shape[1]
-    constants = inputs[0].new_tensor(values).numpy()
+    constants = values.numpy()
     out = aligned(len(code.stored) * columns, real).reshape(-1, columns)
     rows = [row for x in inputs for row in x.detach().contiguous().numpy()] + list(out)
     groups, rest = divmod(columns, LANES)

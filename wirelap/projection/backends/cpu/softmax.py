@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wirelap.projection.backends import peaks
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import load, on_stack, store
 from wirelap.projection.backends.cpu.blocks import (
@@ -19,6 +20,7 @@ from wirelap.projection.backends.cpu.blocks import (
     write,
 )
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
+from wirelap.projection.backends.cpu.scattering import scatter
 from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, zeros_of
 from wirelap.projection.backends.cpu.sweep import sweep
 from wirelap.projection.backends.cpu.tasks import shared_out
@@ -86,14 +88,13 @@ def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
     return body
 
 
-def moments(
-    plan: Plan, logits: Tensor, peak: Tensor, mask: Tensor | None, both: bool
-) -> list[Tensor]:
+def moments(plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
+    peak = peaks(scatter, plan, logits, mask)
     shares, real = shared_out(plan, logits), NUMPY[peak.dtype]
     totals = [aligned(shares.totals, real) for _ in range(1 + both)]
     options, rest = (True, len(totals), real), (totals[0], totals[-1], plan.derived(in_runs))
     sweep(_exponentiate, options, plan, shares, rest, frame=peak, x=logits, mask=mask)
-    return [merged(logits, plan.size, shares, total)[0] for total in totals]
+    return [peak, *(merged(logits, plan.size, shares, total)[0] for total in totals)]
 
 
 def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:

@@ -50,7 +50,7 @@ def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tens
 
     def run(tallies: Tensor, out: Tensor | None) -> None:
         arguments = (tallies, out, words, plan.index, plan.cells, plan.size, groups)
-        launch(active_kernel, len(words) * groups, *arguments, BLOCK=BLOCK, num_warps=8)
+        launch(active_kernel, len(words) * groups, words, *arguments, BLOCK=BLOCK, num_warps=8)
 
     counts = words.new_zeros(len(words) * 32, groups)
     run(counts, None)

@@ -44,16 +44,6 @@ def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     out = values.new_zeros(before, size, after)
     targets, order = targets.transpose(1, 2).contiguous().sort(dim=2, stable=True)
     values, count = values.transpose(1, 2).gather(2, order).contiguous(), values.numel()
-    launch(
-        route_kernel,
-        blocks(count, BLOCK),
-        out,
-        values,
-        targets,
-        count,
-        rows,
-        size,
-        after,
-        BLOCK=BLOCK,
-    )
+    arguments = out, values, targets, count, rows, size, after
+    launch(route_kernel, blocks(count, BLOCK), out, *arguments, BLOCK=BLOCK)
     return out

@@ -1,6 +1,6 @@
 """The plan of a scatter without atomics.
 
-Cells are cut into chunks of consecutive cells, and a chunk, sorted by its second plane, into
+Cells are cut into chunks of a few wires of one plane, and a chunk, sorted by another plane, into
 pieces that are compact in space and so touch few rows. The entries that a piece sends to one row
 form segments of at most `depth`. `lanes` segments side by side are a slab, which a program sums in
 step. Each segment gives one partial result, and those are reduced the same way, as a further
@@ -42,9 +42,17 @@ def _pieces(index: Tensor, size: int, shape: Slabs) -> Tensor:
     """Each cell's piece."""
     cells = torch.arange(index.shape[1], device=index.device)
     if len(index) == 1:
-        return cells // shape.chunk
-    order = (cells // shape.chunk * size + index[1]).argsort(stable=True)
-    return torch.empty_like(cells).index_copy_(0, order, cells // shape.piece)
+        return cells // shape.piece
+    changes = index[:, 1:] != index[:, :-1]
+    slowest, second = changes.sum(1).argsort(stable=True)[:2].tolist()
+    chunks = _starts(changes[slowest]) // shape.wires
+    if chunks[-1] * shape.piece > len(cells):  # The cells are not listed wire by wire.
+        chunks = cells // (32 * shape.piece)
+    counts = chunks.bincount()
+    pieces, rank = -(-counts // shape.piece), _spread(counts)[1]
+    piece = _starts(pieces)[chunks] + rank * pieces[chunks] // counts[chunks]
+    order = (chunks * size + index[second]).argsort(stable=True)
+    return torch.empty_like(cells).index_copy_(0, order, piece)
 
 
 def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, Tensor | None]:
@@ -66,6 +74,8 @@ def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, 
     piece, place = _spread(in_piece)
     if len(in_piece) == 1:  # Put segments of like length together, to bound the padding.
         place = depths.float().log2().ceil().argsort(stable=True, descending=True).argsort()
+    elif shared and shape.lanes <= 64:
+        place = place[(piece * shape.depth + -depths // STEPS).argsort(stable=True).argsort()]
     firsts = _starts(-(-in_piece // shape.lanes))
     slab, lane = firsts[piece] + place // shape.lanes, place % shape.lanes
     slabs = int(firsts[-1])
@@ -79,11 +89,11 @@ def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, 
     targets[slab, lane] = (rows if final else torch.arange(len(rows), device=rows.device)).int()
     if not shared or len(in_piece) == 1:
         firsts = torch.arange(slabs + 1, device=keys.device)
-    level = Level(firsts.int(), steps.int(), table, targets, size if final else len(rows))
+    level = Level(firsts.int(), steps.int(), table, targets, len(rows))
     return level, None if final else rows
 
 
-def schedule(plan: Plan, shape: Slabs) -> list[Level]:
+def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
     index, size = plan.index.long(), plan.size
     keys = (_pieces(index, size, shape) * size + index).T.flatten()
     # Where nearby cells share no rows, pieces would only multiply the partial results.
@@ -92,7 +102,7 @@ def schedule(plan: Plan, shape: Slabs) -> list[Level]:
     level, rows = _level(keys, size, shape, shared=plan.planes > 1)
     levels = [level]
     while rows is not None:
-        level, rows = _level(rows, size, shape._replace(depth=4 * shape.depth), shared=False)
+        level, rows = _level(rows, size, later._replace(depth=4 * later.depth), shared=False)
         levels.append(level)
     if levels[0].table.is_cuda:  # Other streams may use the schedule next.
         torch.cuda.current_stream(index.device).synchronize()

@@ -69,5 +69,5 @@ def tables_of(columns: int, *sources: tuple[Tensor, str]) -> tuple[Tensor, list[
         tables.append(frame.new_empty(tiles, runs.LONGEST * size, columns))
         arguments = (tables[-1], kinds, frame, frame.stride(), size, after, before * after)
         shape = {"ROWS": rows, "COLUMNS": columns, "num_warps": 8}
-        launch(table_kernel, tiles * blocks(size, rows), *arguments, JOIN=join, **shape)
+        launch(table_kernel, tiles * blocks(size, rows), frame, *arguments, JOIN=join, **shape)
     return kinds, tables

@@ -15,7 +15,7 @@ class Tile(NamedTuple):
 class Slabs(NamedTuple):
     """How a scatter is cut up: see `schedule`."""
 
-    chunk: int
+    wires: int
     piece: int
     lanes: int
     depth: int
@@ -26,6 +26,7 @@ class Sweep(NamedTuple):
     columns: int
     unroll: int
     warps: int
+    registers: int  # Left alone, the assembler saves on these, and has fewer loads under way.
 
 
 class Walk(NamedTuple):
@@ -35,14 +36,17 @@ class Walk(NamedTuple):
     warps: int
 
 
-GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(512, 4, 4)}
+GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(256, 8, 4)}
 
 # By layout, and by whether the values go to one plane or to several.
 SCATTER = {
-    ("wide", False): Sweep(Slabs(131072, 131072, 4, 128), 128, 4, 4),
-    ("wide", True): Sweep(Slabs(16384, 512, 64, 128), 32, 4, 16),
-    ("narrow", False): Sweep(Slabs(65536, 65536, 32, 128), 4, 8, 4),
-    ("narrow", True): Sweep(Slabs(32768, 2048, 128, 64), 4, 8, 4),
+    ("wide", False): Sweep(Slabs(0, 131072, 4, 128), 128, 4, 4, 128),
+    ("wide", True): Sweep(Slabs(14, 512, 32, 128), 64, 8, 16, 64),
+    ("narrow", False): Sweep(Slabs(0, 65536, 32, 128), 4, 8, 4, 128),
+    ("narrow", True): Sweep(Slabs(20, 2048, 128, 64), 4, 8, 4, 128),
 }
+
+# The inputs and results for which a scatter has the registers to be unrolled in full.
+LIGHT = 3
 
 PAIR = {"sum": Walk(8, 128, 4, 8), "extremes": Walk(32, 32, 8, 8)}

@@ -69,6 +69,7 @@ def launch_walk(kernel: Any, walk: tuning.Walk, plan: Plan, out: Tensor, *source
         kernel,
         blocks(before * after, columns) * blocks(size, walk.rows),
         out,
+        out,
         out.stride(),
         *[*tables, None][:2],
         kinds,

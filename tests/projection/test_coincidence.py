@@ -7,7 +7,7 @@ import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
 from wirelap.projection import coincidence
-from wirelap.projection.backends.cpu import bundles, sharing, visits
+from wirelap.projection.backends.cpu import bundles, sharing, threads, visits
 from wirelap.projection.plan import planned
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
@@ -124,6 +124,35 @@ def test_cpu_on_rows_of_many_visits(small_bundles, kind, occupancy, reduce, trac
         frame[:, :41] *= 1 if kind == "nonnegative" else -1
     frame[:, torch.rand(size) > occupancy] = 0
     check((index, size), "cpu", -2, frame, reduce, gradients=tracked and kind != "nonfinite")
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_cpu_skips_dark_rows_along_falling_wires(small_bundles, tracked):
+    index, size = lattice(41)
+    frame = torch.rand(1, size, 37) * (torch.rand(size, 1) < 0.2)
+    for reduce in ("amax", "sum"):
+        check((index.flip(1), size), "cpu", -2, frame, reduce, gradients=tracked)
+
+
+@pytest.mark.parametrize("used", [["mp2"], ["mp3"], ["mp2", "mp3"]])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("count", [1, 5])
+def test_cpu_gradient_of_amax_for_each_result(monkeypatch, used, create_graph, count):
+    monkeypatch.setattr(threads, "threads_for", lambda _: count)
+    torch.manual_seed(0)
+    index, size = lattice(41)
+    frame, weights = torch.randn(size, 37), torch.randn(2, size, 37)
+    frame[-1] = weights[:, -1] = torch.nan  # The row has no cells, so nothing of it may spread.
+
+    def gradient(function, x, weights):
+        results = coincidence.Coincidence(*function(x.requires_grad_()))
+        outputs = [getattr(results, name) for name in used]
+        return torch.autograd.grad(outputs, x, list(weights[: len(used)]), None, create_graph)[0]
+
+    actual = gradient(wl.Projector.from_cells_chans(index, size).coincidence, frame, weights)
+    clean = frame.detach().nan_to_num(), weights.nan_to_num()
+    expected = gradient(lambda x: oracle.coincidence(index, x, "amax", False), *clean)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

@@ -234,7 +234,7 @@ def test_one_and_two_threads_match_plain_torch(use_threads, shares, dim, name):
     for count in (1, 2):
         use_threads(count)
         agree(partial(ours, projector(dim)), plain, inputs, "cpu", dim, rtol=1e-4, atol=2e-3)
-        assert max(shares) == count
+        assert max(shares, default=1) == count
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -244,7 +244,7 @@ def test_threads_share_bool_coincidence(use_threads, shares, dim, count):
     use_threads(count)
     actual = projector(dim).coincidence(hits.movedim(-2, dim).contiguous())
     torch.testing.assert_close([y.movedim(dim, -2) for y in actual], expected)
-    assert max(shares) == count
+    assert max(shares, default=1) == count
 
 
 @pytest.mark.parametrize("count", [1, 2])

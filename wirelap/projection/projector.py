@@ -91,8 +91,9 @@ class Projector(PersistentIndex):
             check_choice("reduce", reduce, ("amax", "sum", "mean"))
             folded = arguments.widened(layout.fold(frame))
             mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive, self._gaps)
-        dtype = result_type(frame, reduce)
-        return Coincidence(layout.unfold(cast(mp2, dtype)), layout.unfold(cast(mp3, dtype)))
+        if mp2.dtype != frame.dtype:
+            mp2, mp3 = (cast(result, result_type(frame, reduce)) for result in (mp2, mp3))
+        return Coincidence(layout.unfold(mp2), layout.unfold(mp3))
 
     def cellwise(
         self,

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from wirelap.projection.backends import reference
-from wirelap.projection.backends.cpu.extremes import extreme_values
+from wirelap.projection.backends.cpu.amax_gradient import coincidence_gradient
+from wirelap.projection.backends.cpu.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.finding import active
 from wirelap.projection.backends.cpu.gathering import combine_gradient, dot, gather
-from wirelap.projection.backends.cpu.memory import zeros
-from wirelap.projection.backends.cpu.pairing import pair
+from wirelap.projection.backends.cpu.memory import fresh, zeros
+from wirelap.projection.backends.cpu.pairing import fill_sums, pair
 from wirelap.projection.backends.cpu.programs import run_steps
 from wirelap.projection.backends.cpu.scattering import scatter
 from wirelap.projection.backends.cpu.softmax import (
@@ -21,6 +22,8 @@ from wirelap.projection.plan import Plan
 
 __all__ = [
     "active",
+    "coincidence",
+    "coincidence_gradient",
     "combine_gradient",
     "dot",
     "exponentials",
@@ -38,6 +41,18 @@ __all__ = [
 
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
     return winning_rows(plan, frame) if winners else extreme_values(plan, frame)
+
+
+def coincidence(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    """`mp2` and `mp3` of an amax or a sum, both written while their tile is in the cache."""
+    before, size, after = frame.shape
+    mp2, first, shape = fresh((before, size, after), frame.dtype)
+    mp3, second, _ = fresh((before, size, after), frame.dtype)
+    if reduce == "amax":
+        fill_extremes(plan, frame, shape, first, second, True)
+    else:
+        fill_sums(plan, [frame], shape, first, second)
+    return mp2, mp3
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu.access import load, store
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Task, lanes_for, run_tiles
+from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
+from wirelap.projection.backends.cpu.sharing import Scratch, Task, run_tiles, shared_out
 from wirelap.projection.backends.cpu.simd import filled, where
 from wirelap.projection.backends.cpu.tables import (
     GREATEST,
@@ -20,28 +20,29 @@ from wirelap.projection.backends.cpu.tables import (
     fill_windows,
     kind_of,
     read_rows,
+    scale_rows,
     write_rows,
 )
 from wirelap.projection.backends.cpu.visits import Order, quickest
 from wirelap.projection.backends.cpu.walking import Form, walk, walk_cells, walk_signed
-from wirelap.projection.backends.runs import LONGEST
 from wirelap.projection.plan import Plan
 
 
 @helper
 def find_extremes(
-    scratch: tuple[Array, ...],
+    scratch: Scratch,
     top_won: Array | None,
     bottom_won: Array | None,
-    lit: Array,
     order: Order,
     task: Task,
     form: Form,
     part: Form,
 ) -> int:
-    """From a tile in `highs`, put the greatest products in `top`, and return the tile's kind.
-    Unless that is NONNEGATIVE, put the least products in `bottom`."""
-    (highs, lows, top, bottom), (lanes, width, zero, _), occupied = scratch, form, order[2]
+    """The scratch's tables are `highs`, `lows`, `top` and `bottom`. From a tile in `highs`, put the
+    greatest products in `top`; unless the tile's kind, which is returned, is NONNEGATIVE, put the
+    least in `bottom`."""
+    tables, lit, (lanes, width, zero, _), occupied = scratch[0], scratch[1][0], form, order[2]
+    highs, lows, top, bottom = tables[0], tables[1], tables[2], tables[3]
     size = len(occupied)
     count_lit(lit, highs, zero, lanes)
     kind = kind_of(highs, size, zero, lanes)
@@ -63,10 +64,6 @@ def find_extremes(
     return kind
 
 
-def scratch_for(real: Any) -> list[tuple[int, Any]]:
-    return [(LONGEST, real)] * 2 + [(1, real)] * 2
-
-
 @cache
 def _maximiser(lanes: int, width: int, *arrays: Any) -> Any:
     span = lanes * width
@@ -74,34 +71,44 @@ def _maximiser(lanes: int, width: int, *arrays: Any) -> Any:
 
     def extreme_pairs(
         task: Task,
-        scratch: tuple[Array, ...],
+        scratch: Scratch,
         order: Order,
-        out: Array,
         out_shape: Shape,
+        first: Array,
+        second: Array,
         frame: Array,
         shape: Shape,
+        scales: bool,
     ) -> None:
-        highs, _, top, bottom, lit = scratch
+        highs, top, bottom = scratch[0][0], scratch[0][2], scratch[0][3]
         size, zero = len(order[2]), filled(load(top, 0, lanes), 0)
         form = lanes, width, zero, filled(load(top, 0, span), 0)
         part = lanes, width, zero, filled(load(top, 0, part_span), 0)
-        read_rows(highs, frame, shape, task[0], size, lanes)
-        if find_extremes(scratch[:4], None, None, lit[0], order, task, form, part) == NONNEGATIVE:
-            bottom = top
-        else:
+        read_rows(highs, frame, shape, task[0], size, zero)
+        kind = find_extremes(scratch, None, None, order, task, form, part)
+        write_rows(first, out_shape, top, task, zero)
+        if kind != NONNEGATIVE:
             for at in range(task[1] * lanes, task[2] * lanes, lanes):
                 negative = load(highs, at, lanes) < zero
-                store(bottom, at, where(negative, load(bottom, at, lanes), load(top, at, lanes)))
-        for which, result in enumerate((top, bottom)):
-            write_rows(out, out_shape, which, result, size, task, lanes)
+                store(top, at, where(negative, load(bottom, at, lanes), load(top, at, lanes)))
+        if scales:
+            scale_rows(top, highs, order[2], task, zero, lanes)
+        write_rows(second, out_shape, top, task, zero)
 
     return kernel(extreme_pairs, lanes, width, *arrays)
 
 
+def fill_extremes(
+    plan: Plan, frame: Tensor, shape: Shape, first: Array, second: Array, scales: bool
+) -> None:
+    """Write the two frames of `pair_extremes`; with `scales`, the second times the frame."""
+    order, real = plan.derived(quickest), first.dtype
+    shares = shared_out(order, shape, real.itemsize)
+    function = _maximiser(shares[1], order.width, real, order.slots.dtype)
+    run_tiles(function, shares, 4, real, shape, first, second, *flat(frame), scales)
+
+
 def extreme_values(plan: Plan, frame: Tensor) -> Tensor:
-    out, *outputs = fresh((frame.shape[0], 2 * plan.size, frame.shape[2]), frame.dtype)
-    order, real = plan.derived(quickest), NUMPY[frame.dtype]
-    lanes = lanes_for(frame, order)
-    function = _maximiser(lanes, order.width, real, order.slots.dtype)
-    run_tiles(function, order, lanes, scratch_for(real), *outputs, *flat(frame))
+    out, array, shape = fresh((frame.shape[0], 2 * plan.size, frame.shape[2]), frame.dtype)
+    fill_extremes(plan, frame, shape, array, array[plan.size * shape[1] :], False)
     return out

@@ -4,8 +4,13 @@ A bundle's totals lie side by side in one vector, which stays in registers for a
 extreme, `won` may record the first step that reached it.
 """
 
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
 from wirelap.projection.backends.compiling import helper
-from wirelap.projection.backends.cpu.access import item, load, load_rows, store
+from wirelap.projection.backends.cpu.access import item, load, load_rows, on_stack, store
 from wirelap.projection.backends.cpu.memory import Array
 from wirelap.projection.backends.cpu.sharing import Task
 from wirelap.projection.backends.cpu.simd import (
@@ -13,15 +18,42 @@ from wirelap.projection.backends.cpu.simd import (
     anywhere,
     filled,
     lanes_of,
+    operation,
     repeated,
+    retyped,
     times,
     where,
 )
-from wirelap.projection.backends.cpu.tables import GREATEST, LEAST, SUM, joined
-from wirelap.projection.backends.cpu.visits import Order, is_sparse, lit_steps, visit_at
+from wirelap.projection.backends.cpu.tables import GREATEST, LEAST, SUM, joined, set_blank
+from wirelap.projection.backends.cpu.visits import (
+    Order,
+    foresee,
+    is_sparse,
+    list_visits,
+    lit_steps,
+    visit_at,
+)
+
+LISTED = 768  # numbers, three to a visit, that are listed at a time
 
 # The lanes of a tile, the rows of a bundle, and zeros for one row and for a bundle.
 Form = tuple[int, int, Lanes, Lanes]
+
+
+def _by_bits(compare: str) -> Any:
+    """The float whose bits are the greater integer. That leaves the multipliers free."""
+
+    @operation(lambda x, y: x)
+    def by_bits(context: Any, builder: Any, call: Any, x: Any, y: Any) -> Any:
+        integers = retyped(ir.IntType(call.return_type.dtype.bitwidth), x)
+        a, b = builder.bitcast(x, integers), builder.bitcast(y, integers)
+        return builder.bitcast(builder.select(getattr(builder, compare)(">", a, b), a, b), x.type)
+
+    return by_bits
+
+
+# Without NaN: the greater, if either has no sign bit; and the lesser, if either has one.
+_higher, _lower = _by_bits("icmp_signed"), _by_bits("icmp_unsigned")
 
 
 @helper
@@ -50,25 +82,26 @@ def walk(
     (lanes, width, _, zero), sparse = form, is_sparse(lit[0]) or is_sparse(lit[1])
     # A sum in one register would wait for each addition, so two take turns.
     alternates = join == SUM and width * lanes <= 8
-    for visit in range(task[3], task[4]):
-        row, first, stop = visit_at(order, visit, width, sparse)
-        if sparse:
-            first, stop = lit_steps(order, visit, width, lit[0], lit[1])
-            if first == stop:
-                continue
-        total, spare = load(totals, row * lanes, zero), zero
-        if won is not None:
-            winner = load(won, row * lanes, zero)
-        for step in range(first, stop):
-            product = _products(tables[0], tables[1], order[1], step, 0, form)
+    listed = on_stack(np.int64, LISTED)
+    for start in range(task[3], task[4], LISTED // 3):
+        end = min(start + LISTED // 3, task[4])
+        for at in range(0, list_visits(listed, order, start, end, width, lit), 3):
+            row, first, stop = item(listed, at), item(listed, at + 1), item(listed, at + 2)
+            if not sparse:
+                foresee(order, stop, width)
+            total, spare = load(totals, row * lanes, zero), zero
             if won is not None:
-                winner = where(product > total, filled(winner, step), winner)
-            total = joined(join, product, total)
-            if alternates:
-                total, spare = spare, total
-        store(totals, row * lanes, joined(join, spare, total) if alternates else total)
-        if won is not None:
-            store(won, row * lanes, winner)
+                winner = load(won, row * lanes, zero)
+            for step in range(first, stop):
+                product = _products(tables[0], tables[1], order[1], step, 0, form)
+                if won is not None:
+                    winner = where(product > total, filled(winner, step), winner)
+                total = joined(SUM, product, total) if join == SUM else _higher(product, total)
+                if alternates:
+                    total, spare = spare, total
+            store(totals, row * lanes, joined(SUM, spare, total) if alternates else total)
+            if won is not None:
+                store(won, row * lanes, winner)
 
 
 @helper
@@ -87,21 +120,35 @@ def walk_signed(
     """The greatest and the least product, from tables of the greatest and least of each window.
 
     The registers hold both for only a `part` of a bundle, so each visit is made part by part.
+    Once the greatest and the least lie either side of 0, their bits can be compared instead.
     """
-    (lanes, width, _, zero), like, sparse = form, part[3], is_sparse(lit)
+    (lanes, width, one, zero), like, sparse = form, part[3], is_sparse(lit)
     for visit in range(task[3], task[4]):
-        row, first, stop = visit_at(order, visit, width, sparse)
+        row, first, stop = visit_at(order, visit)
+        if not sparse:
+            foresee(order, stop, width)
         top, bottom = load(totals[0], row * lanes, zero), load(totals[1], row * lanes, zero)
-        if sparse and not anywhere((top < zero) | (bottom > zero)):  # or else a 0 would count
-            first, stop = lit_steps(order, visit, width, lit, lit)
+        settled = not anywhere((top < zero) | (bottom > zero))  # so that a 0 cannot count
+        if sparse and settled:
+            first, stop = lit_steps(order, visit, lit, lit)
+        for table in (highs, lows):
+            set_blank(table, len(order[2]), filled(one, 0.0 if settled else np.nan), lanes)
         for offset in range(0, width * lanes if first < stop else 0, lanes_of(like)):
             at, (member, lane) = row * lanes + offset, divmod(offset, lanes)
+            upper, lower = highs[lane:], lows[lane:]
             high, low = load(totals[0], at, like), load(totals[1], at, like)
             if high_won is not None:
                 high_step, low_step = load(high_won, at, like), load(low_won, at, like)
-            for step in range(first, stop):
-                p = _products(highs[lane:], highs[lane:], order[1], step, member, part)
-                q = _products(highs[lane:], lows[lane:], order[1], step, member, part)
+            by_bits = high_won is None and settled
+            if by_bits:
+                high, low = _higher(high, like), _lower(low, filled(like, -0.0))
+            for step in range(first, stop if by_bits else first):
+                for windows in (upper, lower):
+                    p = _products(upper, windows, order[1], step, member, part)
+                    high, low = _higher(p, high), _lower(p, low)
+            for step in range(first, first if by_bits else stop):
+                p = _products(upper, upper, order[1], step, member, part)
+                q = _products(upper, lower, order[1], step, member, part)
                 p, q = joined(GREATEST, p, q), joined(LEAST, p, q)
                 if high_won is not None:
                     high_step = where(p > high, filled(high_step, step), high_step)
@@ -128,7 +175,7 @@ def walk_cells(
     (_, slots, occupied), (lanes, width, one, _) = order, form
     size, stride = len(occupied), 1 + width
     for visit in range(task[3], task[4]):
-        row, first, stop = visit_at(order, visit, width, False)
+        row, first, stop = visit_at(order, visit)
         for member in range(width):
             at = (row + member) * lanes
             total = load(totals, at, one)

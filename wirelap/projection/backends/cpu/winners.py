@@ -1,5 +1,6 @@
 """The cells that win the extremes of pairs. Runs are taken in order, so the first wins a tie."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,35 +9,60 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper, kernel
-from wirelap.projection.backends.cpu.access import item, load, store
-from wirelap.projection.backends.cpu.extremes import find_extremes, scratch_for
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Task, lanes_for, run_tiles
-from wirelap.projection.backends.cpu.simd import filled
+from wirelap.projection.backends.cpu.access import item, load, on_stack, prefetch, store
+from wirelap.projection.backends.cpu.bundles import unpacked
+from wirelap.projection.backends.cpu.extremes import find_extremes
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, Shape, flat, fresh
+from wirelap.projection.backends.cpu.sharing import Scratch, Shares, Task, run_tiles, shared_out
+from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where, width
 from wirelap.projection.backends.cpu.tables import read_rows, write_rows
 from wirelap.projection.backends.cpu.visits import Order, in_order
 from wirelap.projection.backends.runs import LONGEST, runs_of
 from wirelap.projection.plan import Plan
 
+Runs = tuple[Array, Array, Array]  # as `runs_of` gives them, but flat
+
 
 @helper
 def _first_cell(
-    table: Array, runs: tuple[Array, ...], size: int, lanes: int, lane: int, run: int, best: float
-) -> tuple[int, int]:
-    """The two rows of the first cell of a run whose product is `best`."""
-    _, pairs, descending = runs
-    a, b = item(pairs, 2 * run), item(pairs, 2 * run + 1)
-    extra = 0
-    for length in range(1, LONGEST):
-        extra += b >= length * size
-    lowest, kept = b - extra * size, item(table, a * lanes + lane)
-    found = lowest
+    table: Array, runs: Runs, run: int, lanes: int, lane: int, best: Lanes, like: Lanes
+) -> tuple[Lanes, Lanes]:
+    """The two rows of the first cell of a run whose product is `best`, for columns from `lane`."""
+    starts, pairs, descending = runs
+    kept, window = item(pairs, 2 * run), item(pairs, 2 * run + 1)
+    lowest, extra = unpacked(window, len(starts) - 1)
+    x, found = load(table, kept * lanes + lane, best), filled(like, lowest)
     for later in range(LONGEST):
         cell = max(extra - later, 0)
         row = lowest + (extra - cell if item(descending, run) else cell)
-        product = kept * item(table, row * lanes + lane)
-        found = row if (product == best) | (product != product) else found
-    return a, found
+        product = x * load(table, row * lanes + lane, best)
+        found = where((product == best) | (product != product), filled(like, row), found)
+    return filled(like, kept), found
+
+
+@helper
+def _name_cells(
+    table: Array, runs: Runs, row: int, best: Array, won: Array, second: Array, zero: Lanes
+) -> None:
+    """Replace a row's winning runs in `won` by their cells' first rows, and fill in `second`."""
+    lanes, first = width(zero), item(runs[0], row)
+    at = row * lanes
+    steps, winners = load(won, at, zero), on_stack(np.int32, 64)
+    store(winners, 0, steps)
+    # In a sparse frame most products tie at 0, and so most columns keep the first run.
+    a, b = _first_cell(table, runs, first, lanes, 0, load(best, at, zero), steps)
+    store(won, at, a)
+    store(second, at, b)
+    others = lanes if anywhere(steps != filled(steps, first)) else 0
+    for lane in range(others):
+        prefetch(runs[1], 2 * item(winners, lane))
+        prefetch(runs[2], item(winners, lane))
+    for lane in range(others):
+        if item(winners, lane) != first:
+            value, like = load(best, at + lane, 1), load(won, 0, 1)
+            c, d = _first_cell(table, runs, item(winners, lane), lanes, lane, value, like)
+            store(won, at + lane, c)
+            store(second, at + lane, d)
 
 
 @cache
@@ -44,52 +70,62 @@ def _judge(lanes: int, *arrays: Any) -> Any:
     part_lanes = lanes // 2 if lanes > 8 else lanes
 
     def find_winners(
-        task: Task,
-        scratch: tuple[Array, ...],
-        order: Order,
-        out: Array,
-        out_shape: Shape,
-        frame: Array,
-        shape: Shape,
-        runs: tuple[Array, Array, Array],
+        task: Task, scratch: Scratch, order: Order, rows: Array, frame: Flat, runs: Runs
     ) -> None:
-        highs, _, top, bottom, top_runs, top_rows, bottom_runs, bottom_rows, lit = scratch
-        occupied, zero = order[2], filled(load(highs, 0, lanes), 0)
-        size = len(occupied)
-        read_rows(highs, frame, shape, task[0], size, lanes)
+        highs, top, bottom = scratch[0][0], scratch[0][2], scratch[0][3]
+        top_a, top_b, bottom_a, bottom_b = rows[0], rows[1], rows[2], rows[3]
+        zero, nowhere = filled(load(highs, 0, lanes), 0), filled(load(top_a, 0, lanes), -1)
+        read_rows(highs, frame[0], frame[1], task[0], len(order[2]), zero)
         for row in range(task[1], task[2]):
-            for steps in (top_runs, bottom_runs):
-                store(steps, row * lanes, filled(load(steps, 0, lanes), runs[0][row]))
+            for steps in (top_a, bottom_a):
+                store(steps, row * lanes, filled(nowhere, runs[0][row]))
         half = filled(load(highs, 0, part_lanes), 0)
         form, part = (lanes, 1, zero, zero), (lanes, 1, half, half)
-        find_extremes(scratch[:4], top_runs, bottom_runs, lit[0], order, task, form, part)
-        # Each winner's first row replaces its run.
+        find_extremes(scratch, top_a, bottom_a, order, task, form, part)
         for row in range(task[1], task[2]):
-            for lane in range(lanes):
-                at, first_rows, second_rows = row * lanes + lane, (-1, -1), (-1, -1)
-                if occupied[row]:
-                    first_rows = second_rows = _first_cell(
-                        highs, runs, size, lanes, lane, top_runs[at], top[at]
-                    )
-                    if highs[at] < 0:
-                        second_rows = _first_cell(
-                            highs, runs, size, lanes, lane, bottom_runs[at], bottom[at]
-                        )
-                top_runs[at], top_rows[at] = first_rows
-                bottom_runs[at], bottom_rows[at] = second_rows
-        for which, rows in enumerate((top_runs, top_rows, bottom_runs, bottom_rows)):
-            write_rows(out, out_shape, which, rows, size, task, lanes)
+            at = row * lanes
+            negative = load(highs, at, zero) < zero
+            if not order[2][row]:
+                for which in range(4):
+                    store(rows[which], at, nowhere)
+                continue
+            for side in range(1 + anywhere(negative)):
+                best, a, b = (bottom, bottom_a, bottom_b) if side else (top, top_a, top_b)
+                _name_cells(highs, runs, row, best, a, b, zero)
+            for high, low in ((top_a, bottom_a), (top_b, bottom_b)):
+                store(low, at, where(negative, load(low, at, zero), load(high, at, zero)))
 
     return kernel(find_winners, lanes, *arrays)
 
 
+def with_winners(plan: Plan, frame: Tensor, shares: Shares, then: Callable[..., None]) -> None:
+    """Call `then(task, tables, rows)` for each task. The first table holds its tile of the frame,
+    and the next two are free. `rows` has the four tiles that `pair_extremes` stacks."""
+    (order, lanes, *_), (starts, _, descending) = shares, plan.derived(runs_of)
+    real, inputs = NUMPY[frame.dtype], (flat(frame), (starts, order.slots, descending))
+    judge = _judge(lanes, real, order.slots.dtype)
+
+    def function(task: Task, scratch: Scratch, visits: Order) -> None:
+        rows = scratch[0][4].view(np.int32).reshape(4, -1)  # A table has room for four tiles.
+        judge(task, scratch, visits, rows, *inputs)
+        then(task, scratch[0], rows)
+
+    run_tiles(function, shares, 5, real)
+
+
+@cache
+def _writer(lanes: int) -> Any:
+    def write_winners(task: Task, rows: Array, out: Array, shape: Shape) -> None:
+        for which in range(4):
+            like = load(rows[0], 0, lanes)
+            write_rows(out[which * shape[0] // 4 :], shape, rows[which], task, like)
+
+    return kernel(write_winners, lanes)
+
+
 def winning_rows(plan: Plan, frame: Tensor) -> Tensor:
-    out, *outputs = fresh((frame.shape[0], 4 * plan.size, frame.shape[2]), torch.int32)
-    order, real = plan.derived(in_order), NUMPY[frame.dtype]
-    lanes = lanes_for(frame, order)
-    starts, _, descending = plan.derived(runs_of)
-    function = _judge(lanes, real, order.slots.dtype)
-    scratch = scratch_for(real) + [(1, np.int32)] * 4
-    runs = starts, order.slots, descending
-    run_tiles(function, order, lanes, scratch, *outputs, *flat(frame), runs)
+    out, array, shape = fresh((frame.shape[0], 4 * plan.size, frame.shape[2]), torch.int32)
+    shares = shared_out(plan.derived(in_order), shape, frame.itemsize)
+    write = _writer(shares[1])
+    with_winners(plan, frame, shares, lambda task, _, rows: write(task, rows, array, shape))
     return out

@@ -32,7 +32,7 @@ VIEWS = {
     "sliced": lambda x: torch.cat([x, x], -1)[..., 1 : 1 + x.shape[-1]].copy_(x),
     "transposed": lambda x: x.mT.contiguous().mT,
 }
-MOST = {"cpu": 45_000_000, "cuda": 800_000_000}  # cells x columns, so that the peers finish
+MOST = {"cpu": 45_000_000, "cuda": 400_000_000}  # cells x columns, so that the peers finish
 REAL = Path(os.environ.get("WIRELAP_TEST_DATA", "../shared")) / (
     "frames/protodunehd-sp-frames-anode1.tar.bz2"
 )
@@ -121,10 +121,8 @@ def draw(name, device):
         if index.shape[1] * columns <= MOST[device]:
             break
     rows, dim, dtype = random.choice(ROWS), random.choice([-2, -1]), random.choice(DTYPES)
-    view, alone = (
-        random.choice(["", "", "", "", *VIEWS]),
-        random.random() < 1 / 3 and device == "cpu",
-    )
+    view = random.choice(["", "", "", "", *VIEWS])
+    alone = random.random() < 1 / 3 and device == "cpu"
     real = real_window(size, columns) if random.random() < 0.25 else None
     index = reordered(index, size, rows)
     job = JOBS[name](Cases(index, size, dim, ticks, device, dtype, False, axes, real))

@@ -38,6 +38,7 @@ def every_step(dtype):
 
 
 def launch_each_kernel():
+    cuda.staging.PADDING = 100
     index, size = oracle.staircase_index(30)
     plan, single = planned(index, size), planned(index[:1], size)
     weights = torch.ones(index.shape)
@@ -51,6 +52,8 @@ def launch_each_kernel():
         cuda.softmax_gradient(single, values, values, torch.float16)
         cuda.scatter(plan, values.half(), None, None, "sum", 0.0, False)
         cuda.scatter(plan, values, weights, values > 0, "amax", 0.0, True)
+    cuda.scatter(plan, values, None, None, "amin", 0.0, False)
+    cuda.scatter(plan, values, None, values > 0, "sum", 0.0, False)
     frame = torch.ones(1, size, 600)
     cuda.pair(plan, frame, frame)
     cuda.pair(plan, frame > 0, None)

@@ -205,3 +205,14 @@ def test_step_is_hard_forward_and_a_sigmoid_backward():
     assert y.tolist() == [0, 1, 1, 1]
     soft = torch.sigmoid(3 * (x.detach() - 0.5))
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * soft * (1 - soft))
+
+
+def test_the_frame_may_take_in_its_own_mp2(device):
+    index, size = oracle.staircase_index(4)
+    proj = wl.Projector.from_cells_chans(index, size).to(device)
+
+    def ours(x):
+        x = x * 1
+        return x.add_(proj.coincidence(x).mp2)
+
+    agree(ours, lambda x: x + oracle.coincidence(index, x)[0], [torch.randn(1, size, 7)], device)

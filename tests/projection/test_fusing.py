@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import wirelap as wl
 from tests.projection import oracle
 from wirelap.projection.cellwise import blocks, compact
-from wirelap.projection.fusing.translating import fuse
+from wirelap.projection.fusing import attempt
+from wirelap.projection.fusing.attempt import fuse
 
 INDEX = oracle.random_index()
 
@@ -350,6 +351,27 @@ def test_a_layer_shared_by_the_planes_with_an_unused_output(caplog):
         return layer(torch.stack(planes, -1)[..., None])[..., 0].tanh().sum(-1)
 
     assert compare(fn, doubles(23, 40), layer.parameters()), caplog.text
+
+
+def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
+    monkeypatch.setattr(attempt, "_known", {})
+    table, other = doubles(4), doubles(4)
+    for gain, shift, scale, count in [
+        (table[0], table[1], 2.0, 1),
+        (other[0], other[1], 2.0, 1),
+        (table[2], table[1], 2.0, 2),
+        (table[0], other[1], 2.0, 3),
+        (table[0], table[1], 2.001, 4),
+    ]:
+        assert compare(lambda u, v, w: (u * gain + shift) * scale, doubles(23, 5))  # noqa: B023
+        assert len(attempt._known) == count
+
+
+def test_new_running_statistics_are_used():
+    norm = nn.BatchNorm2d(2).double().eval()
+    for _ in range(2):
+        norm.running_var *= 1.001
+        assert compare(lambda u, v, w: norm(u * v), doubles(3, 2, 23, 5), norm.parameters())
 
 
 def test_a_long_axis_is_not_taken_for_features():

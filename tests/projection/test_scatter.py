@@ -72,6 +72,26 @@ def test_many_pieces(device, dim, reduce):
     check(device, dim, reduce, awkward(1, rows.shape[1], 16, specials=()), rows=rows, size=size)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("reduce", "masked", "dtype"),
+    [("sum", True, torch.float32), ("sum", False, torch.float16), ("amax", False, torch.float32)],
+)
+def test_staged_through_shared_memory(device, reduce, masked, dtype, monkeypatch):
+    monkeypatch.setattr("wirelap.projection.backends.cuda.staging.PADDING", 100)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.staging.FEWEST_COLUMNS", 1)
+    rows, size = oracle.staircase_index(30)
+    values = awkward(rows.shape[1], 7, specials=())
+    values[5, 0], values[9, 6] = nan, -inf
+    mask = torch.rand_like(values) < 0.7 if masked else None
+    index = wl.PersistentIndex(rows, size + 1).to(device)
+    ours = index.scatter(
+        values.T.contiguous().to(device, dtype), reduce, mask=mask.T.to(device) if masked else None
+    )
+    plain = oracle.scatter(rows, size + 1, values, reduce, None, mask)
+    torch.testing.assert_close(ours.cpu().T, plain.to(dtype), equal_nan=True)
+
+
 def test_is_the_adjoint_of_gather(device, dim):
     index = wl.PersistentIndex(INDEX, 23, dim).to(device)
     x = torch.randn(5, 23, dtype=torch.float64, device=device).movedim(-1, dim)

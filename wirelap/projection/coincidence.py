@@ -81,7 +81,8 @@ def _at_once(entries: Entries, frame: Tensor, reduce: str) -> Any:
     if reduce != "amax" or not frame.requires_grad:
         return None
     kernel = operators.shortcut("coincidence", entries, frame.detach())
-    return kernel and _Amax.apply(frame, entries, kernel)  # type: ignore[no-untyped-call]
+    # Backward reads a copy, so that `x += coincidence(x).mp2` keeps its gradient.
+    return kernel and _Amax.apply(frame.clone(), entries, kernel)  # type: ignore[no-untyped-call]
 
 
 def _composed(entries: Entries, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:

@@ -62,7 +62,7 @@ class _Gather(torch.autograd.Function):
         return None, None, to_frame, to_weights, None, None
 
 
-class _Scatter(torch.autograd.Function):
+class Scatter(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -190,7 +190,7 @@ def scatter(
     entries: Entries, values: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
     if differentiated(entries, values, weights):
-        return apply(_Scatter, entries, values, weights, mask)
+        return apply(Scatter, entries, values, weights, mask)
     return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
 
 

@@ -14,7 +14,7 @@ CPU_BLOCK = 2**17
 # A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
 LARGE_BLOCK = 2**24
 # Elements in all the arguments and results of a fused `fn`, which has no others.
-FUSED_BLOCK, FUSED_GPU_BLOCK = 2**22, 2**28
+FUSED_BLOCK, FUSED_GPU_BLOCK = 2**22, 2**29
 # Cells that far outnumber the rows which they touch.
 FUSED_CELLS = 8192
 # Each block's plan takes a few kB.

@@ -18,7 +18,7 @@ from wirelap.projection.cellwise.stand_ins import StandIns
 from wirelap.projection.plan import plan_of
 from wirelap.projection.reducing import Partial
 
-# Fusing costs about 10 ms a call, and as much as some hundred cells; smaller jobs do without.
+# Fusing costs milliseconds a call, and as much as some hundred cells; smaller jobs do without.
 FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
 # Elements of one plane after which the heap's holes are given back.
 RELEASE = 2**22
@@ -27,12 +27,11 @@ RELEASE = 2**22
 def _fused(job: Job) -> Job:
     """The same job with a kernel in place of `fn`, if it is large enough and `fn` allows it."""
     cells, frame = job.entries.cells, job.frame
-
     if job.block or cells < FUSE_CELLS or not hasattr(backend_for(frame.device), "run_steps"):
         return job
     if cells * job.per_cell < FUSE_ELEMENTS[frame.device.type]:
         return job
-    from wirelap.projection.fusing.translating import fuse  # which is slow to import
+    from wirelap.projection.fusing.attempt import fuse  # which is slow to import
 
     # Two bright cells, since on zeros a wrong kernel might agree with `fn`.
     stride = cells // FUSE_CELLS
@@ -48,7 +47,7 @@ def _fused(job: Job) -> Job:
     frame = fused.source.arranged(job.layout.unfold(frame))
     layout = Layout(frame.shape[:2], frame.shape[3:])
     block = blocks.fused_length(cells, fused.per_cell, frame.is_cpu)
-    return replace(job, fn=fused, layout=layout, frame=layout.fold(frame), block=block, fused=True)
+    return replace(job, fn=fused, layout=layout, frame=layout.fold(frame), block=block, fused=fused)
 
 
 def _cut(job: Job) -> tuple[Block, list[Tensor], int]:

@@ -1,6 +1,6 @@
 """One call's checked arguments, and the work of one block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,32 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from wirelap.projection import arguments, linear
+from wirelap.projection import arguments, linear, modes
 from wirelap.projection.arguments import Layout, Values
+from wirelap.projection.backends import accumulator
 from wirelap.projection.plan import Entries
-from wirelap.projection.reducing import Partial, partial
+from wirelap.projection.reducing import Partial, Source, partial
 
 # A reduction of all the cells, and a tensor with no elements that shows `fn`'s type and axes.
 Outcome = tuple[Partial, Tensor]
+
+
+class _HollowScatter(linear.Scatter):
+    @staticmethod
+    def forward(
+        index: Tensor,
+        span: Sequence[int],
+        values: Tensor,
+        weights: Tensor | None,
+        mask: Tensor | None,
+    ) -> Tensor:
+        shape = values.shape[0], span[0], values.shape[2]
+        return values.new_empty(shape, dtype=accumulator(values.dtype))
+
+
+def _hollow_sum(sources: Sequence[Source]) -> Partial:
+    first, *rest = (linear.apply(_HollowScatter, *source) for source in sources)
+    return Partial(sum(rest, first), None)
 
 
 @dataclass
@@ -30,7 +49,7 @@ class Job:
     mask: Tensor | None
     reduce: str
     block: int | None
-    fused: bool = False
+    fused: Any = None  # `fn`, if it is a `Fused`
 
     @property
     def per_cell(self) -> int:
@@ -38,21 +57,32 @@ class Job:
         return self.frame.shape[0] * self.frame.shape[2]
 
     def run(
-        self, entries: Entries, start: int, frame: Tensor, features: Any, weights: Tensor | None
+        self,
+        entries: Entries,
+        start: int,
+        frame: Tensor,
+        features: Any,
+        weights: Tensor | None,
+        again: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Reduce one block. The result is an `Outcome`, spread out."""
+        """Reduce one block. The result is an `Outcome`, spread out.
+
+        With `again` only its graph is wanted, and the gradient of a sum needs no values.
+        """
+        hollow = again and self.reduce in ("sum", "mean") and not modes.tracked(weights)
+        fn = self.fused.hollow if hollow and self.fused else self.fn
         planes = [
             self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))
             for k in range(entries.planes)
         ]
-        values = self.fn(*planes) if features is None else self.fn(*planes, features)
+        values = fn(*planes) if features is None else fn(*planes, features)
         sources, layout = arguments.checked_sources(
             entries, self.dim, values, weights, None, "the result of fn"
         )
         if self.mask is not None:
             mask = arguments.mask_for(entries, self._mask_of(start, entries.cells, layout), layout)
             sources = [source._replace(mask=mask) for source in sources]
-        total = partial(sources, self.reduce)
+        total = _hollow_sum(sources) if hollow else partial(sources, self.reduce)
         return total.value, total.tally, sources[0].values.new_empty(layout.shape(0))
 
     def _mask_of(self, start: int, cells: int, layout: Layout) -> Tensor:

@@ -20,8 +20,9 @@ from wirelap.projection.cellwise.job import Outcome
 from wirelap.projection.cellwise.rowwise import Collector, add_rows, share_of
 from wirelap.projection.reducing import Partial
 
-# Takes a block's number, its rows of the frame, its features and its weights.
-Block = Callable[[int, Tensor, Any, Any], tuple[Tensor, Tensor | None, Tensor]]
+# Takes a block's number, its rows of the frame, its features and its weights, and whether it
+# has been run before.
+Block = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
 
 
 def parameters_of(
@@ -79,7 +80,7 @@ class Replay:
             cache_enabled=False,
         )
 
-    def _runs(self, tracked: bool) -> Iterator[tuple[list[Any], Partial, Tensor]]:
+    def _runs(self, tracked: bool, again: bool) -> Iterator[tuple[list[Any], Partial, Tensor]]:
         """Each block's inputs, result and example."""
         whole: list[Any] = [None if x is None else x.detach() for x in self._inputs]
         pieces = pieces_of(whole[1], whole[2], self._length)
@@ -90,13 +91,13 @@ class Replay:
                 for piece, source in zip(cut, self._inputs, strict=True)
             ]
             with self._autocast(), torch.set_grad_enabled(tracked):
-                value, tally, example = self._block(number, *own)
+                value, tally, example = self._block(number, *own, again)
             yield own, Partial(value, tally), example
 
     def forward(self, collector: Collector, original: Callable[[Tensor], Tensor]) -> Outcome | None:
         """None if the blocks lead into an older graph. `original` gets each leaf's gradient."""
         parameters: dict[Tensor, None] = {}
-        runs = self._runs(torch.is_grad_enabled())
+        runs = self._runs(torch.is_grad_enabled(), again=False)
         for rows in self._rows:
             since = modes.nodes_made()
             own, part, example = next(runs)
@@ -126,7 +127,7 @@ class Replay:
         wanted = [i for i, total in enumerate(totals) if total is not None]
         pieces = pieces_of(totals[1], totals[2], self._length)
         with self._same_random_numbers():
-            for number, (own, (value, _), _) in enumerate(self._runs(True)):
+            for number, (own, (value, _), _) in enumerate(self._runs(True, again=True)):
                 rows = self._rows[number]
                 targets: list[Any] = [None, *next(pieces), *totals[3:]]
                 if not value.requires_grad:

@@ -22,7 +22,7 @@ def _tensors(*trees: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
-def _memory(tensor: Tensor) -> StorageWeakRef:
+def memory_of(tensor: Tensor) -> StorageWeakRef:
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     plain = plain and not (tensor.is_complex() or tensor.is_neg())
     require(plain, "it uses a special kind of tensor")
@@ -34,7 +34,6 @@ class Shadow:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-
         # For each storage, its type, and a (2, length) tensor of steps and tags.
         self._storages: dict[StorageWeakRef, tuple[torch.dtype, Tensor]] = {}
 
@@ -44,7 +43,7 @@ class Shadow:
 
     def _view(self, tensor: Tensor) -> Any:
         length = tensor.untyped_storage().nbytes() // tensor.itemsize
-        if (memory := _memory(tensor)) not in self._storages:
+        if (memory := memory_of(tensor)) not in self._storages:
             self._storages[memory] = tensor.dtype, torch.tensor([[UNSET], [0]]).repeat(1, length)
         dtype, fields = self._storages[memory]
         require((dtype, fields.shape[1]) == (tensor.dtype, length), "it reinterprets memory")
@@ -56,13 +55,13 @@ class Shadow:
         view[0], view[1] = symbols.steps, symbols.tags
 
     def read(self, tensor: Tensor) -> Symbols:
-        if _memory(tensor) in self._storages:
+        if memory_of(tensor) in self._storages:
             steps, tags = self._view(tensor).copy()
             return Symbols.of(self.program, steps, tags, tuple(tensor.shape))
         # Equal values stay apart: they may differ in the cells that were not recorded.
         values = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         require(values.numel() < LONGEST, "it uses a large tensor")
-        steps = self.program.constants(values)
+        steps = self.program.constant(values)
         return Symbols.of(self.program, np.reshape(steps, values.shape), 0, tuple(tensor.shape))
 
     def follow(self, calls: Iterable[Call]) -> None:
@@ -70,12 +69,12 @@ class Shadow:
             op, name = call.op, call.op.overloadpacket.__name__
             require(torch.Tag.nondeterministic_seeded not in op.tags, "it draws random numbers")
             inputs, outputs = _tensors(call.args, call.kwargs), _tensors(call.result)
-            memories = {_memory(x) for x in inputs}
+            memories = {memory_of(x) for x in inputs}
             if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-                ours = name.endswith("_") and outputs and _memory(outputs[0]) in self._storages
+                ours = name.endswith("_") and outputs and memory_of(outputs[0]) in self._storages
                 require(ours, f"it writes, with {name}, into a tensor that is not its own")
                 name = name.removesuffix("_")
-            elif outputs and all(_memory(x) in memories for x in outputs):
+            elif outputs and all(memory_of(x) in memories for x in outputs):
                 continue  # a view
             if "empty" in name.split("_"):
                 self._view(call.result)
@@ -109,13 +108,14 @@ class Shadow:
         require(known and _tensors(call.result), f"it calls {call.op}")
         with Tape() as tape:
             result = decomposition_table[op](*call.args, **call.kwargs)
-        require(all(inner.op is not op for inner in tape.calls), f"it calls {call.op}")
+        simpler = all(inner.op is not op and _tensors(inner.result) for inner in tape.calls)
+        require(simpler, f"it calls {call.op}")
         self.follow(tape.calls)
         return result
 
     def _store(self, name: str, results: Any, symbols: Any) -> None:
         for tensor, value in zip(tree_leaves(results), tree_leaves(symbols), strict=True):
-            if tensor is not None:
+            if tensor is not None and tensor.numel():
                 self.write(tensor, self._typed(name, value, tensor.dtype))
 
     def _typed(self, name: str, value: Symbols, dtype: torch.dtype) -> Symbols:

@@ -1,7 +1,7 @@
 """A compiled function and its backward, to be called in place of `fn`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, cast
 
@@ -19,6 +19,8 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, fused: "Fused", *inputs: Tensor) -> Tensor:
         ctx.fused, rows = fused, inputs[: len(fused.wanted)]
         ctx.save_for_backward(*rows)
+        if not fused.evaluates:
+            return rows[0].new_empty(()).expand(len(fused.forward.stored), rows[0].shape[1])
         return fused.run(fused.forward, *rows)[0]
 
     @staticmethod
@@ -46,6 +48,12 @@ class Fused:
     parameters: Sequence[Tensor]
     forward: Code
     backward: Code
+    evaluates: bool = True
+
+    @property
+    def hollow(self) -> "Fused":
+        """The same graph, with results that hold nothing."""
+        return replace(self, evaluates=False)
 
     @property
     def per_cell(self) -> int:

@@ -34,12 +34,12 @@ class Code(NamedTuple):
 class Program:
     """Each distinct step is listed once, after those that it takes. True is 1 and false is 0."""
 
-    def __init__(self, real: torch.dtype, device: torch.device) -> None:
-        self.real, self.double, self._device = real, real == torch.float64, device
+    def __init__(self, real: torch.dtype) -> None:
+        self.real, self.double = real, real == torch.float64
         self._steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
-        # Tensors, since to read their values would be to wait for a GPU.
-        self._values: list[Tensor] = []
+        # Tensors are kept as they are, since to read their values would be to wait for a GPU.
+        self.constants: list[Tensor | float] = []
         self._count = 0
         self._literals: dict[str, int] = {(0.0).hex(): self.step("zero")}
         self.step("unset")
@@ -53,25 +53,17 @@ class Program:
             self._steps.append((name, operands))
         return self._numbers[name, operands]
 
-    def _filled(self, value: float) -> Tensor:
-        return torch.full((1,), value, dtype=torch.float64, device=self._device)
-
-    def constants(self, values: Tensor) -> list[int]:
+    def constant(self, values: Tensor | float) -> list[int]:
         """A step for each element, even if another has the same value."""
-        if values.device != self._device:  # Torch takes one number from the host as a scalar.
-            values = self._filled(values.item())
-        self._values.append(values.flatten())
-        self._count += values.numel()
-        return [self.step("constant", n) for n in range(self._count - values.numel(), self._count)]
+        first = self._count
+        self.constants.append(values)
+        self._count += values.numel() if isinstance(values, Tensor) else 1
+        return [self.step("constant", number) for number in range(first, self._count)]
 
     def literal(self, value: float) -> int:
         if value.hex() not in self._literals:
-            (self._literals[value.hex()],) = self.constants(self._filled(value))
+            (self._literals[value.hex()],) = self.constant(value)
         return self._literals[value.hex()]
-
-    def values(self) -> Tensor:
-        """The constants, in the order of their numbers."""
-        return torch.cat([*self._values, self._filled(0)]).to(self.real)
 
     def extract(self, stored: Sequence[int], summed: Sequence[int]) -> Code:
         """The steps that those results need."""

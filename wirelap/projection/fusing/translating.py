@@ -1,38 +1,37 @@
-"""From a function to its fused form, if a probe shows that it has one."""
+"""From a probe to the arithmetic of one column."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from wirelap.projection.arguments import Values
 from wirelap.projection.backends import accumulator
 from wirelap.projection.fusing.following import Shadow
 from wirelap.projection.fusing.forms import Form, result_form
 from wirelap.projection.fusing.fused import Fused
-from wirelap.projection.fusing.probe import Probe, apart, check_against, probed
+from wirelap.projection.fusing.probe import Probe
 from wirelap.projection.fusing.program import ZERO, Program, Unfusable, require
 from wirelap.projection.fusing.symbols import Array, Symbols, tags_for
-
-_log = logging.getLogger("wirelap")
 
 # The longest feature axis. Torch is faster along a longer one, which is likely to be the ticks.
 FEATURES = 32
 
-# The check waits for a GPU, so there it is made once for each function and its arithmetic.
-_agreed: set[object] = set()
+
+class Translation(NamedTuple):
+    make: Callable[..., Fused]  # takes the constants, as one tensor, and the parameters
+    constants: list[Tensor | float]
+    storages: set[StorageWeakRef]  # of all that was computed from the arguments
 
 
-class _Translation:
+class _Guess:
     """Follows a probe, on the guess that `source` names its feature axes."""
 
     def __init__(self, probe: Probe, source: Form) -> None:
         self._probe, self._source, self._tags = probe, source, tags_for(source.columns)
-        first = probe.arguments[0]
-        self._program, self._rows = Program(accumulator(first.dtype), first.device), 0
+        self._program, self._rows = Program(accumulator(probe.arguments[0].dtype)), 0
         self.shadow = Shadow(self._program)
 
     def _take(self, tensor: Tensor, form: Form, tags: Array | int) -> None:
@@ -58,7 +57,7 @@ class _Translation:
             arguments.append((form, by_cell.sum(1).reshape(form.columns)))
         return arguments
 
-    def fused(self, dim: int) -> Fused:
+    def translation(self, dim: int) -> Translation:
         probe, arguments = self._probe, self._arguments()
         self.shadow.follow(probe.forward)
         results, forms = [], set()
@@ -72,29 +71,28 @@ class _Translation:
 
         self.shadow.follow(probe.backward)
         own, others = probe.gradients[: len(arguments)], probe.gradients[len(arguments) :]
-        stored, summed, parameters = [], [], []
+        stored, summed = [], []
         for (form, tags), gradient in zip(arguments, own, strict=True):
             if gradient is not None:
                 stored += form.steps(self._gradient(gradient, tags))
-        for parameter, gradient in zip(probe.parameters, others, strict=True):
+        for gradient in others:
             if gradient is not None:
                 summed += self._gradient(gradient, self._tags.sum()).steps.flatten().tolist()
-                parameters.append(parameter)
-        return Fused(
-            constants=self._program.values(),
+        make = partial(
+            Fused,
             rows=self._rows,
             source=self._source,
             result=forms.pop(),
             dtype=probe.results[0].dtype,
             given=probe.given,
             wanted=[gradient is not None for gradient in own],
-            parameters=parameters,
             forward=self._program.extract(results, []),
             backward=self._program.extract(stored, summed),
         )
+        return Translation(make, self._program.constants, set(self.shadow.storages))
 
 
-def _first_that_fits(probe: Probe, dim: int) -> tuple[Fused, list[StorageWeakRef]]:
+def translated(probe: Probe, dim: int) -> Translation:
     """Try with no feature axis, then with each in turn."""
     shape = tuple(probe.arguments[0].shape)
     cell_axis, reasons = dim % len(shape), []
@@ -103,33 +101,7 @@ def _first_that_fits(probe: Probe, dim: int) -> tuple[Fused, list[StorageWeakRef
         *((axis,) for axis, n in enumerate(shape) if 1 < n <= FEATURES and axis != cell_axis),
     ]:
         try:
-            translation = _Translation(probe, Form(shape, cell_axis, axes))
-            return translation.fused(dim), translation.shadow.storages
+            return _Guess(probe, Form(shape, cell_axis, axes)).translation(dim)
         except Unfusable as error:
             reasons.append(str(error))
     raise Unfusable(", or ".join(dict.fromkeys(reasons)))
-
-
-def _checked(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused:
-    probe = probed(fn, examples)
-    device = examples[0].device.type
-    with torch.no_grad(), torch.autocast(device, enabled=False), torch.device("cpu"):
-        fused, storages = _first_that_fits(probe, dim)
-    key = device, getattr(fn, "__code__", type(fn)), fused.forward, fused.backward
-    if key not in _agreed:
-        check_against(probe, fused)
-    if device != "cpu":
-        _agreed.add(key)
-    del probe
-    require(all(storage.expired() for storage in storages), "it keeps a tensor")
-    return fused
-
-
-def fuse(fn: Callable[..., Values], examples: Sequence[Tensor], dim: int) -> Fused | None:
-    """`examples` are the arguments for two cells. None means that torch must run `fn`."""
-    try:
-        with apart(examples[0].device.type):
-            return _checked(fn, examples, dim)
-    except Exception as error:  # If the fault is `fn`'s own, torch's run will raise it again.
-        _log.info("cellwise does not fuse its function: %s", str(error))
-        return None

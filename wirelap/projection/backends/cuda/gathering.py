@@ -58,7 +58,6 @@ def _share(
     tile: Tuple, own: Block, grad: Tuple, frame: Tuple, index: Tuple, COMBINE: tl.constexpr
 ) -> Tuple:
     """What the entry in plane `own` gets of its cell's gradient."""
-
     share = load(grad, tile)
     if COMBINE == "prod":
         for k in tl.static_range(index[2] - 1):
@@ -75,7 +74,6 @@ def _share(
 
 def combine_gradient(plan: Plan, frame: Tensor, grad: Tensor, combine: str) -> Tensor:
     """The frame's gradient for a prod, amax or amin without weights."""
-
     inputs = grad, frame.contiguous(), index_of(plan)
     return reduced(plan, SUM, _share, combine, *inputs)[0]
 
@@ -94,7 +92,6 @@ def dot_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-
     # The planes of one block of cells run side by side, so its values leave memory once.
     program = tl.program_id(0).to(tl.int64)
     plane, cells = program % index[2], program // index[2] * ROWS + tl.arange(0, ROWS)

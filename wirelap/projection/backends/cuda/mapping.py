@@ -27,16 +27,19 @@ from wirelap.projection.backends.cuda.tiles import (
 )
 
 SECTOR = 32  # bytes; to write part of one costs as much as to read it too
+BAND = 64  # groups of cells that run before the next columns, where cells lie side by side
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["groups"])
 def map_kernel(
     out: Tuple,
     inputs: Tuple,
     count: Scalar,
+    groups: Scalar,
     inner: Scalar,
     FUNCTION: tl.constexpr,
     PERIOD: tl.constexpr,
+    BAND: tl.constexpr,
     UNIT: tl.constexpr,
     EVEN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -49,8 +52,7 @@ def map_kernel(
     """
     program = tl.program_id(0)
     tiles = (inner + PERIOD * COLUMNS - 1) // (PERIOD * COLUMNS) * PERIOD
-    groups = tl.cast((tl.cast(count, tl.int64) + UNIT + ROWS - 2) // ROWS, tl.int32)
-    place, rest = program % tiles, program // tiles
+    place, rest = program // BAND % tiles, program // BAND // tiles * BAND + program % BAND
     first = (place // PERIOD).to(tl.int64) * (PERIOD * COLUMNS) + place % PERIOD
     cells = rest % groups * ROWS + tl.arange(0, ROWS)
     if UNIT > 1:
@@ -64,7 +66,7 @@ def tile_for(axes: Axes, dtype: torch.dtype, period: int = 1) -> dict[str, int]:
     rows, columns, warps = tuning.GATHER[axes.layout]
     narrowed = fitted(columns, blocks(axes.inner, period))
     # Across few columns a thread takes more cells, but each needs registers for its rows.
-    rows *= columns // narrowed if axes.layout == "wide" else min(2, columns // narrowed)
+    rows *= columns // narrowed if axes.layout == "wide" else min(4, columns // narrowed)
     rows = rows * 4 // accumulator(dtype).itemsize
     return {"ROWS": rows, "COLUMNS": narrowed, "EVEN": axes.even, "num_warps": warps}
 
@@ -78,16 +80,21 @@ def mapped(out: Tensor, function: Any, option: Any, *inputs: Any) -> Tensor:
         unit = period = 1
     shape = tile_for(axes, out.dtype, period)
     tiles = blocks(axes.inner, period * shape["COLUMNS"]) * period
+    groups = blocks(count + unit - 1, shape["ROWS"])
+    band = BAND if axes.swapped and groups >= 4 * BAND else 1
+    groups = blocks(groups, band) * band
     launch(
         map_kernel,
-        axes.outer * blocks(count + unit - 1, shape["ROWS"]) * tiles,
+        axes.outer * groups * tiles,
         out,
         axes.view(out),
         axes.arguments(inputs, option),
         count,
+        groups,
         axes.inner,
         FUNCTION=function,
         PERIOD=period,
+        BAND=band,
         UNIT=unit,
         **shape,
     )

@@ -50,6 +50,17 @@ def _mantissa(x: Block) -> Block:
     return (fraction | _bits(tl.full((), 1, x.dtype))).to(x.dtype, bitcast=True)
 
 
+@triton.jit
+def _exp(x: Block) -> Block:
+    if x.dtype.is_fp64():
+        out = tl.exp(x)
+    else:  # Triton's rounds the exponent, so take out whole powers of 2, with ln 2 in two parts.
+        x = tl.where(x < -200, -200.0, x)
+        power = tl.floor(x * 1.4426950408889634)
+        out = tl.exp(x - power * 0.693359375 + power * 2.1219444005469057e-4) * tl.exp2(power)
+    return out
+
+
 _STEPS = {
     "zero": "zero",
     "add": "{} + {}",
@@ -61,8 +72,8 @@ _STEPS = {
     "trunc": "_copysign(tl.floor(tl.abs({0})), {0})",
     "copysign": "_copysign({}, {})",
     "where": "tl.where({} != 0, {}, {})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil", "exp")},
-    **{name: f"_{name}({{}})" for name in ("round", "exponent", "mantissa")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil")},
+    **{name: f"_{name}({{}})" for name in ("round", "exp", "exponent", "mantissa")},
     **{symbol: f"tl.where({{}} {symbol} {{}}, one, zero)" for symbol in ("<", "<=", "==", "!=")},
     **{name: f"{{}}.to(tl.{name}, 'rtne').to(tl.float32)" for name in ("float16", "bfloat16")},
 }

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wirelap.projection.backends.cuda.reducing import SUM, Rule, plainly, reduced
+from wirelap.projection.backends.cuda.reducing import Rule, plainly, reduced
+from wirelap.projection.backends.cuda.staging import stage_for, staged
 from wirelap.projection.backends.cuda.tiles import (
     Block,
     Tuple,
@@ -23,7 +24,6 @@ def value_source(
     tile: Tuple, planes: Block, values: Tuple, weights: Tuple, mask: Tuple, NEUTRAL: tl.constexpr
 ) -> Tuple:
     """The weighted values, or NEUTRAL; and which of them count."""
-
     x, live = weighted(load(values, tile, NEUTRAL), weights, planes, tile), tile[2][:, None]
     if mask is not None:
         live = load(mask, tile) != 0
@@ -58,10 +58,12 @@ def scatter(
     winners: bool,
 ) -> list[Tensor]:
     inputs = values, with_strides(weights), mask
-    if reduce == "sum":
-        return reduced(plan, SUM, value_source, 0.0, *inputs)
-    worst = -inf if reduce == "amax" else inf
-    if not winners and mask is None:
+    worst = {"sum": 0.0, "amax": -inf, "amin": inf}[reduce]
+    if reduce == "sum" or (not winners and mask is None):
+        if weights is None and (stage := stage_for(plan, values)) is not None:
+            parts = staged(stage, values, mask, reduce, worst)
+            (out,) = scatter(stage.rest, parts, None, None, reduce, empty, False)
+            return [out.transpose(0, 2).contiguous()]
         rule = Rule(reduce, (worst,), plainly, plainly)
         return reduced(plan, rule, value_source, worst, *inputs, empty=empty)
     # Only the winner tells a row that is all masked from one that holds the worst value.

@@ -28,59 +28,72 @@ class Level(NamedTuple):
     results: int
 
 
-def _starts(counts: Tensor) -> Tensor:
+class Segments(NamedTuple):
+    entry: Tensor  # For each entry: its number,
+    segment: Tensor
+    step: Tensor
+    depths: Tensor  # and for each segment, in the order of pieces and rows: its length.
+    pieces: Tensor
+    rows: Tensor
+
+
+def starts(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
-def _spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+def spread(counts: Tensor) -> tuple[Tensor, Tensor]:
     """For groups of these sizes laid end to end: each item's group, and its rank in the group."""
     group = torch.repeat_interleave(counts)
-    return group, torch.arange(len(group), device=counts.device) - _starts(counts)[group]
+    return group, torch.arange(len(group), device=counts.device) - starts(counts)[group]
 
 
-def _pieces(index: Tensor, size: int, shape: Slabs) -> Tensor:
-    """Each cell's piece."""
+def pieces_of(index: Tensor, size: int, wires: int, length: int) -> Tensor:
+    """Each cell's piece, of at most `length` cells."""
     cells = torch.arange(index.shape[1], device=index.device)
     if len(index) == 1:
-        return cells // shape.piece
+        return cells // length
     changes = index[:, 1:] != index[:, :-1]
     slowest, second = changes.sum(1).argsort(stable=True)[:2].tolist()
-    chunks = _starts(changes[slowest]) // shape.wires
-    if chunks[-1] * shape.piece > len(cells):  # The cells are not listed wire by wire.
-        chunks = cells // (32 * shape.piece)
+    chunks = starts(changes[slowest]) // wires
+    if chunks[-1] * length > len(cells):  # The cells are not listed wire by wire.
+        chunks = cells // (32 * length)
     counts = chunks.bincount()
-    pieces, rank = -(-counts // shape.piece), _spread(counts)[1]
-    piece = _starts(pieces)[chunks] + rank * pieces[chunks] // counts[chunks]
+    pieces, rank = -(-counts // length), spread(counts)[1]
+    piece = starts(pieces)[chunks] + rank * pieces[chunks] // counts[chunks]
     order = (chunks * size + index[second]).argsort(stable=True)
     return torch.empty_like(cells).index_copy_(0, order, piece)
 
 
+def segments_of(keys: Tensor, size: int, depth: int) -> Segments:
+    """Cut up entries that are keyed by `piece * size + row`."""
+    keys, entries = keys.sort(stable=True)
+    keys, lengths = keys.unique_consecutive(return_counts=True)
+    parts = -(-lengths // depth)
+    owner, part = spread(parts)
+    # A long list is dealt out in turn, so that neighbouring lanes read neighbouring cells.
+    group, rank = spread(lengths)
+    segment, step = starts(parts)[group] + rank % parts[group], rank // parts[group]
+    depths = -((part - lengths[owner]) // parts[owner])
+    return Segments(entries, segment, step, depths, keys[owner] // size, keys[owner] % size)
+
+
 def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, Tensor | None]:
-    """Lay out entries keyed by `piece * size + row`. Also give each result's row, unless final.
+    """Lay out keyed entries. Also give each result's row, unless final.
 
     With `shared`, a piece's slabs go to one program, whose cache then serves all the planes.
     """
-    keys, entries = keys.sort(stable=True)
-    keys, lengths = keys.unique_consecutive(return_counts=True)
-    parts = -(-lengths // shape.depth)
-    owner, part = _spread(parts)
-    # A long list is dealt out in turn, so that neighbouring lanes read neighbouring cells.
-    group, rank = _spread(lengths)
-    segment, step = _starts(parts)[group] + rank % parts[group], rank // parts[group]
-    depths = -((part - lengths[owner]) // parts[owner])
-    piece, rows = keys[owner] // size, keys[owner] % size
-
+    entries, segment, step, depths, piece, rows = segments_of(keys, size, shape.depth)
     in_piece = piece.unique_consecutive(return_counts=True)[1]
-    piece, place = _spread(in_piece)
+    piece, place = spread(in_piece)
     if len(in_piece) == 1:  # Put segments of like length together, to bound the padding.
         place = depths.float().log2().ceil().argsort(stable=True, descending=True).argsort()
     elif shared and shape.lanes <= 64:
         place = place[(piece * shape.depth + -depths // STEPS).argsort(stable=True).argsort()]
-    firsts = _starts(-(-in_piece // shape.lanes))
+    firsts = starts(-(-in_piece // shape.lanes))
     slab, lane = firsts[piece] + place // shape.lanes, place % shape.lanes
     slabs = int(firsts[-1])
     longest = depths.new_zeros(slabs).scatter_reduce_(0, slab, depths, "amax")
-    steps = _starts(-(-longest // STEPS) * STEPS)
+    steps = starts(-(-longest // STEPS) * STEPS)
 
     table = keys.new_full((int(steps[-1]), shape.lanes), -1, dtype=torch.int32)
     table[steps[slab][segment] + step, lane[segment]] = entries.int()
@@ -93,9 +106,15 @@ def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, 
     return level, None if final else rows
 
 
+def settle(like: Tensor) -> None:
+    """Finish a plan's tables, since other streams may use them next."""
+    if like.is_cuda:
+        torch.cuda.current_stream(like.device).synchronize()
+
+
 def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
     index, size = plan.index.long(), plan.size
-    keys = (_pieces(index, size, shape) * size + index).T.flatten()
+    keys = (pieces_of(index, size, shape.wires, shape.piece) * size + index).T.flatten()
     # Where nearby cells share no rows, pieces would only multiply the partial results.
     if 4 * len(keys.unique()) > plan.cells:
         keys = index.T.flatten()
@@ -104,6 +123,5 @@ def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
     while rows is not None:
         level, rows = _level(rows, size, later._replace(depth=4 * later.depth), shared=False)
         levels.append(level)
-    if levels[0].table.is_cuda:  # Other streams may use the schedule next.
-        torch.cuda.current_stream(index.device).synchronize()
+    settle(index)
     return levels

@@ -36,14 +36,14 @@ class Walk(NamedTuple):
     warps: int
 
 
-GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(256, 8, 4)}
+GATHER = {"wide": Tile(16, 128, 4), "narrow": Tile(128, 16, 4)}
 
 # By layout, and by whether the values go to one plane or to several.
 SCATTER = {
     ("wide", False): Sweep(Slabs(0, 131072, 4, 128), 128, 4, 4, 128),
-    ("wide", True): Sweep(Slabs(14, 512, 32, 128), 64, 8, 16, 64),
-    ("narrow", False): Sweep(Slabs(0, 65536, 32, 128), 4, 8, 4, 128),
-    ("narrow", True): Sweep(Slabs(20, 2048, 128, 64), 4, 8, 4, 128),
+    ("wide", True): Sweep(Slabs(14, 640, 32, 128), 128, 8, 32, 64),
+    ("narrow", False): Sweep(Slabs(0, 32768, 32, 128), 4, 8, 4, 128),
+    ("narrow", True): Sweep(Slabs(20, 1536, 128, 64), 4, 8, 4, 128),
 }
 
 # The inputs and results for which a scatter has the registers to be unrolled in full.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import operators
-from wirelap.projection.modes import tracked
+from wirelap.projection.modes import applied, tracked
 from wirelap.projection.plan import Entries
 
 Gradients = tuple[Tensor | None, ...]
@@ -170,7 +170,7 @@ def differentiated(entries: Entries, *tensors: Tensor | None) -> bool:
 
 
 def apply(function: Any, entries: Entries, *args: Any) -> Tensor:
-    result: Tensor = function.apply(entries.rows, tuple(entries.span), *args)
+    result: Tensor = applied(function, entries.rows, tuple(entries.span), *args)
     return result
 
 

@@ -48,6 +48,12 @@ def plain(arguments: Iterable[Any]) -> bool:
     return True
 
 
+def applied(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, less its binding of default arguments, a third of a small call."""
+    owner: Any = super(torch.autograd.Function, function) if plain(arguments) else function
+    return owner.apply(*arguments)
+
+
 def nodes_made() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return int(_C._autograd._get_sequence_nr())

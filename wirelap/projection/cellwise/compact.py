@@ -1,13 +1,12 @@
 """Blocks that each touch their own rows only, so that small ones cost no more than large."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from wirelap.projection.arguments import Layout
+from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.backends import backend_for
 from wirelap.projection.cellwise import blocks, heap
 from wirelap.projection.cellwise.job import Job, Outcome, recomputed
@@ -19,7 +18,7 @@ from wirelap.projection.plan import plan_of
 from wirelap.projection.reducing import Partial
 
 # Fusing costs milliseconds a call, and as much as some hundred cells; smaller jobs do without.
-FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
+FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**23}
 # Elements of one plane after which the heap's holes are given back.
 RELEASE = 2**22
 
@@ -40,9 +39,7 @@ def _fused(job: Job) -> Job:
     examples = [job.layout.unfold(frame[:, plane].to(job.dtype)) for plane in rows[:, chosen]]
     if job.features is not None:
         examples.append(job.features[chosen * stride])
-    with NoBatchNorm():
-        fused = fuse(job.fn, examples, job.dim)
-    if fused is None:
+    if (fused := fuse(job.fn, examples, job.dim)) is None:
         return job
     frame = fused.source.arranged(job.layout.unfold(frame))
     layout = Layout(frame.shape[:2], frame.shape[3:])
@@ -58,11 +55,15 @@ def _cut(job: Job) -> tuple[Block, list[Tensor], int]:
     plans = plan_of(entries.rows, entries.span).derived(blocks.compact_blocks, length)
     period = max(1, RELEASE // max(1, length * job.per_cell))
 
+    def guarded(*arguments: Tensor) -> Values:
+        with NoBatchNorm():
+            return job.fn(*arguments)
+
     def block(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
         if on_cpu and not job.fused and number % period == period - 1:
             heap.release()
-        with NoBatchNorm() if number == 0 else nullcontext():
-            return job.run(plans[number][1].entries, number * length, local, *rest)
+        run = job.run if number or job.fused else replace(job, fn=guarded).run
+        return run(plans[number][1].entries, number * length, local, *rest)
 
     return block, [rows for rows, _ in plans], length
 

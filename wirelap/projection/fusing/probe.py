@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wirelap.projection import modes
 from wirelap.projection.arguments import FLOATS, Values
+from wirelap.projection.cellwise.norms import NoBatchNorm
 from wirelap.projection.cellwise.replay import parameters_of
 from wirelap.projection.fusing.fused import Fused
 from wirelap.projection.fusing.program import Unfusable, require
@@ -44,6 +45,8 @@ def apart(device: str) -> Iterator[None]:
         _ONE_AT_A_TIME,
         torch.inference_mode(False),
         torch.set_grad_enabled(tracked),
+        # A GPU's own thread would let go of the probe's tensors at a time of its choosing.
+        torch.autograd.set_multithreading_enabled(False),
         torch.autocast(device, torch.get_autocast_dtype(device), cast, cache_enabled=False),
         torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged),
     ):
@@ -83,7 +86,7 @@ def _irregular(like: Tensor, start: int) -> Tensor:
 def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
     arguments = _copies(examples)
     since = modes.nodes_made()
-    with recording() as forward:
+    with recording() as forward, NoBatchNorm():
         values = fn(*(x.clone() for x in arguments))  # which it may change in place
     results = _listed(values)
     if (parameters := parameters_of(results, arguments, since)) is None:

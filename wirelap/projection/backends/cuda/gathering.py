@@ -7,7 +7,9 @@ from torch import Tensor
 
 from wirelap.projection.backends.cuda.mapping import mapped, tile_for
 from wirelap.projection.backends.cuda.reducing import SUM, reduced
+from wirelap.projection.backends.cuda.schedule import jumbled
 from wirelap.projection.backends.cuda.tiles import (
+    WIDE,
     Block,
     Pointer,
     Scalar,
@@ -23,6 +25,7 @@ from wirelap.projection.backends.cuda.tiles import (
     masked,
     rows_of,
     tile_of,
+    turned,
     weighted,
     with_strides,
 )
@@ -49,8 +52,11 @@ def gather(
     dtype: torch.dtype,
 ) -> Tensor:
     out = frame.new_empty((frame.shape[0], plan.cells, frame.shape[2]), dtype=dtype)
-    inputs = frame.contiguous(), index_of(plan), with_strides(weights), mask
-    return mapped(out, _gathered, combine, *inputs)
+    # Cells whose rows lie far apart had better each read several columns at once.
+    turn = frame.shape[2] == 1 and len(frame) >= WIDE and plan.derived(jumbled)
+    frame = turned(frame).transpose(0, 2) if turn else frame.contiguous()
+    inputs = frame, index_of(plan), with_strides(weights), mask
+    return mapped(out, _gathered, combine, *inputs, spaced=not turn)
 
 
 @triton.jit

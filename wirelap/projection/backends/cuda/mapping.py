@@ -71,12 +71,15 @@ def tile_for(axes: Axes, dtype: torch.dtype, period: int = 1) -> dict[str, int]:
     return {"ROWS": rows, "COLUMNS": narrowed, "EVEN": axes.even, "num_warps": warps}
 
 
-def mapped(out: Tensor, function: Any, option: Any, *inputs: Any) -> Tensor:
-    """Fill contiguous cells with `function(tile, *inputs, option)`."""
+def mapped(out: Tensor, function: Any, option: Any, *inputs: Any, spaced: bool = True) -> Tensor:
+    """Fill contiguous cells with `function(tile, *inputs, option)`.
+
+    Unless `spaced`, a tile's columns are always consecutive.
+    """
     axes, count = axes_of(out), out.shape[1]
     unit = SECTOR // out.itemsize
     period = unit // gcd(unit, count)
-    if not axes.swapped or period == 1 or axes.inner < 2 * period:
+    if not (axes.swapped and spaced) or period == 1 or axes.inner < 2 * period:
         unit = period = 1
     shape = tile_for(axes, out.dtype, period)
     tiles = blocks(axes.inner, period * shape["COLUMNS"]) * period

@@ -14,6 +14,7 @@ from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.cuda import tuning
 from wirelap.projection.backends.cuda.schedule import Level, schedule
 from wirelap.projection.backends.cuda.tiles import (
+    WIDE,
     Axes,
     Scalar,
     Tuple,
@@ -138,7 +139,7 @@ def reduced(
     axes, real = axes_of(cells), accumulator(cells.dtype)
     types = [torch.int32 if isinstance(start, int) else real for start in rule.start]
     sweep = tuning.SCATTER[axes.layout, plan.planes > 1]
-    later = tuning.SCATTER["wide" if axes.inner >= 16 else "narrow", False]
+    later = tuning.SCATTER["wide" if axes.inner >= WIDE else "narrow", False]
     options = {"SOURCE": source, "JOIN": rule.take, "PLANES": plan.planes}
     if len(types) + sum(x is not None for x in inputs) > tuning.LIGHT:
         sweep = sweep._replace(unroll=min(sweep.unroll, 4))

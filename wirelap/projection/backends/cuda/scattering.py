@@ -2,21 +2,27 @@
 
 from math import inf
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda.reducing import Rule, plainly, reduced
+from wirelap.projection.backends.cuda.schedule import jumbled
 from wirelap.projection.backends.cuda.staging import stage_for, staged
 from wirelap.projection.backends.cuda.tiles import (
+    WIDE,
     Block,
     Tuple,
     beats,
     load,
+    turned,
     weighted,
     with_strides,
 )
 from wirelap.projection.plan import Plan
+
+TURNED = 2**27  # the elements that are copied at once, where they must be
 
 
 @triton.jit
@@ -57,12 +63,23 @@ def scatter(
     empty: float,
     winners: bool,
 ) -> list[Tensor]:
+    before, cells, after = values.shape
+    if after == 1 and before >= WIDE and values.stride(1) == 1 and plan.derived(jumbled):
+        # Each entry would take a sector of its own, so turn the values round, a part at a time.
+        parts, length = [], WIDE * max(1, TURNED // cells // WIDE)
+        for first in range(0, before, length):
+            part = slice(first, first + length)
+            keep = None if mask is None else turned(mask[part])
+            parts.append(scatter(plan, turned(values[part]), weights, keep, reduce, empty, winners))
+        return [
+            torch.cat(each, 2).transpose(0, 2).contiguous() for each in zip(*parts, strict=True)
+        ]
     inputs = values, with_strides(weights), mask
     worst = {"sum": 0.0, "amax": -inf, "amin": inf}[reduce]
     if reduce == "sum" or (not winners and mask is None):
         if weights is None and (stage := stage_for(plan, values)) is not None:
-            parts = staged(stage, values, mask, reduce, worst)
-            (out,) = scatter(stage.rest, parts, None, None, reduce, empty, False)
+            totals = staged(stage, values, mask, reduce, worst)
+            (out,) = scatter(stage.rest, totals, None, None, reduce, empty, False)
             return [out.transpose(0, 2).contiguous()]
         rule = Rule(reduce, (worst,), plainly, plainly)
         return reduced(plan, rule, value_source, worst, *inputs, empty=empty)

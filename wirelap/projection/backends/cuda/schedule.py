@@ -60,7 +60,11 @@ def pieces_of(index: Tensor, size: int, wires: int, length: int) -> Tensor:
     counts = chunks.bincount()
     pieces, rank = -(-counts // length), spread(counts)[1]
     piece = starts(pieces)[chunks] + rank * pieces[chunks] // counts[chunks]
-    order = (chunks * size + index[second]).argsort(stable=True)
+    # By where a row first comes in its chunk, since its number need not say where its wire is.
+    group = (chunks * size + index[second]).unique(return_inverse=True)[1]
+    order = cells.scatter_reduce(0, group, cells, "amin", include_self=False)[group].argsort(
+        stable=True
+    )
     return torch.empty_like(cells).index_copy_(0, order, piece)
 
 
@@ -104,6 +108,12 @@ def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, 
         firsts = torch.arange(slabs + 1, device=keys.device)
     level = Level(firsts.int(), steps.int(), table, targets, len(rows))
     return level, None if final else rows
+
+
+def jumbled(plan: Plan) -> bool:
+    """Whether neighbouring cells seldom have neighbouring rows, and are enough for it to cost."""
+    sample = plan.index[:, : 2**20].int()
+    return plan.cells > 1000 and 4 * int((sample.diff().abs() <= 2).sum()) < sample.numel()
 
 
 def settle(like: Tensor) -> None:

@@ -18,6 +18,7 @@ Scalar: TypeAlias = tl.tensor
 Strides: TypeAlias = tl.tuple
 Tuple: TypeAlias = tl.tuple
 
+WIDE = 16  # the fewest columns for which a warp is laid along them
 _CONSTANTS = [tl.constexpr(n) for n in range(9)]
 
 
@@ -73,8 +74,14 @@ def axes_of(cells: Tensor) -> Axes:
     before, _, after = cells.shape
     if after == 1:
         return Axes(True, 1, before, "narrow")
-    wide = after >= 16 and cells.stride(2) <= 1
+    wide = after >= WIDE and cells.stride(2) <= 1
     return Axes(False, before, after, "wide" if wide else "narrow")
+
+
+def turned(cells: Tensor) -> Tensor:
+    """Swap `before` and `after`, in memory too. An axis of stride 0 stays one."""
+    core = cells[tuple(slice(None if stride else 1) for stride in cells.stride())]
+    return core.transpose(0, 2).contiguous().expand(cells.shape[::-1])
 
 
 def fitted(columns: int, inner: int) -> int:

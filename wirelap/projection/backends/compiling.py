@@ -16,6 +16,11 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+def transient(function: Kernel) -> Kernel:
+    """Compile a kernel on first use, for this process only."""
+    return cast(Kernel, numba.njit(**_OPTIONS)(function))
+
+
 def helper(function: Kernel, inlined: bool = True) -> Kernel:
     """Compile a function that only kernels call, and which is inlined into them."""
     options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
@@ -53,7 +58,7 @@ def kernel(function: Kernel, *variant: object) -> Kernel:
     """
     digest = sha256(_environment() + repr(variant).encode()).hexdigest()[:16]
     function.__qualname__ = f"{function.__name__}_{digest}"
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled: Any = transient(function)
     with suppress(RuntimeError):  # raised where no folder is writable
         compiled.enable_caching()
     return cast(Kernel, compiled)

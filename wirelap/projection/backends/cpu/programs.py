@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -13,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import register_bytes
+from wirelap.projection.backends.compiling import register_bytes, transient
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import narrowed, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
@@ -121,7 +120,7 @@ def _emitter(code: Code, inputs: int) -> Any:
 def _kernel(code: Code, inputs: int) -> Any:
     steps = _emitter(code, inputs)
 
-    @numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)
+    @transient
     def run_steps(rows: Array, constants: Array, sums: Array, totals: Array, own: Any) -> None:
         for start in range(own[0], own[1], FLUSH):
             for group in range(start, min(start + FLUSH, own[1])):

@@ -1,11 +1,13 @@
 """Checks of the callers' tensors, and their folding to the three axes that backends see."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from wirelap.errors import InputError
 from wirelap.projection import modes
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
 
     before: tuple[int, ...]
     after: tuple[int, ...]
+    order: tuple[int, ...] = ()  # if any, a permutation of all the axes that comes before folding
 
     def shape(self, length: int) -> tuple[int, ...]:
         return (*self.before, length, *self.after)
@@ -31,16 +34,42 @@ class Layout(NamedTuple):
     # A reshape would serve in each case, but is a tenth of a small call.
 
     def fold(self, tensor: Tensor) -> Tensor:
-        before, after = self
+        before, after, order = self
+        if order:
+            return self._permuted().fold(tensor.permute(order))
         if tensor.ndim == 2:
             return tensor.unsqueeze(2 if before else 0)
         return tensor.reshape(prod(before), tensor.shape[len(before)], prod(after))
 
     def unfold(self, tensor: Tensor) -> Tensor:
-        before, after = self
+        before, after, order = self
+        if order:
+            return self._permuted().unfold(tensor).movedim(tuple(range(len(order))), order)
         if len(before) + len(after) == 1:
             return tensor.squeeze(2 if before else 0)
         return tensor.reshape(*before, tensor.shape[1], *after)
+
+    def _permuted(self) -> "Layout":
+        shape, axis = self.shape(0), self.order.index(len(self.before))
+        sizes = tuple(shape[i] for i in self.order)
+        return Layout(sizes[:axis], sizes[axis + 1 :])
+
+    def following(self, values: Tensor) -> "Layout":
+        """Fold in the order of a view's memory, so that neither it nor its gradient is copied."""
+        if is_compiling() or not values.is_cpu or values.is_contiguous():
+            return self
+        if not modes.plain([values]):
+            return self
+        axis, shape, strides = len(self.before), values.shape, values.stride()
+        order = sorted(range(values.ndim), key=lambda i: -strides[i])
+        free = [i for i in order if i != axis and shape[i] > 1]
+        apart = [b for a, b in pairwise(free) if strides[a] != strides[b] * shape[b]]
+        if len(apart) > 1 or not (apart or modes.tracked(values)):
+            return self
+        if apart:  # The cell axis can stand between two axes that cannot be merged.
+            order.remove(axis)
+            order.insert(order.index(apart[0]), axis)
+        return self if order == sorted(order) else self._replace(order=tuple(order))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -121,19 +150,19 @@ def weights_for(entries: Entries, weights: Tensor | None, dtype: torch.dtype) ->
     return cast(weights, accumulator(dtype)).expand(full)
 
 
-def along_cells(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
-    """Check a mask's type, and turn an (N,) one to lie along the cell axis."""
+def per_cell(entries: Entries, mask: Tensor) -> bool:
+    """Check a mask's type, and say whether it is (N,): along the cell axis, wherever that is."""
     check_tensor("mask", mask, entries, BOOL)
-    if mask.ndim == 1 and not _differ(mask.shape, (entries.cells,)):
-        return mask.reshape(entries.cells, *[1] * len(layout.after))
-    return mask
+    return mask.ndim == 1 and not _differ(mask.shape, (entries.cells,))
 
 
 def mask_for(entries: Entries, mask: Tensor | None, layout: Layout) -> Tensor | None:
     """Check a mask, and broadcast it to folded values."""
     if mask is None:
         return None
-    shape, mask = layout.shape(entries.cells), along_cells(entries, mask, layout)
+    shape = layout.shape(entries.cells)
+    if per_cell(entries, mask):
+        mask = mask.reshape(entries.cells, *[1] * len(layout.after))
     if mask.ndim > len(shape) or any(
         _differ([have], [want]) and _differ([have], [1])
         for have, want in zip(mask.shape[::-1], shape[::-1], strict=False)
@@ -169,15 +198,20 @@ def checked_sources(
     weights: Tensor | None,
     mask: Tensor | None,
     name: str = "values",
+    any_order: bool = False,
 ) -> tuple[list[Source], Layout]:
-    """Check the arguments of a scatter."""
+    """Check the arguments of a scatter. With `any_order`, the layout follows their memory."""
     if isinstance(values, (list, tuple)):
         first, layout = _planes_layout(name, values, entries, dim)
-        folded: Values = [None if plane is None else layout.fold(plane) for plane in values]
     else:
         first = values  # type: ignore[assignment]
         layout = values_layout(name, first, entries, dim)
-        folded = layout.fold(first)
+    if any_order:
+        layout = layout.following(first)
+    if isinstance(values, Tensor):
+        folded: Values = layout.fold(values)
+    else:
+        folded = [None if plane is None else layout.fold(plane) for plane in values]
     weights, mask = weights_for(entries, weights, first.dtype), mask_for(entries, mask, layout)
     return sources_of(entries, folded, weights, mask), layout
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from wirelap.errors import InputError
 from wirelap.projection import arguments, linear
-from wirelap.projection.arguments import Values, cast, check_choice, result_type
+from wirelap.projection.arguments import Values, cast, check_choice, checked_sources, result_type
 from wirelap.projection.combining import COMBINES, combined, planes_of
 from wirelap.projection.plan import Entries, planned
 from wirelap.projection.reducing import NEUTRAL, REDUCES, absorb, reduced
@@ -114,8 +114,9 @@ class PersistentIndex(nn.Module):
         """
         check_choice("reduce", reduce, REDUCES)
         entries = self._entries()
-        sources, layout = arguments.checked_sources(entries, self.dim, values, weights, mask)
-        return layout.unfold(cast(reduced(sources, reduce), result_type(sources[0].values, reduce)))
+        sources, layout = checked_sources(entries, self.dim, values, weights, mask, any_order=True)
+        out = layout.unfold(cast(reduced(sources, reduce), result_type(sources[0].values, reduce)))
+        return out.contiguous() if layout.order else out
 
     def scatter_(
         self,
@@ -128,7 +129,7 @@ class PersistentIndex(nn.Module):
         """Accumulate a scatter into `out`, (..., C, T), by "sum", "amax" or "amin"; return it."""
         check_choice("reduce", reduce, ("sum", "amax", "amin"))
         entries = self._entries()
-        sources, layout = arguments.checked_sources(entries, self.dim, values, weights, mask)
+        sources, layout = checked_sources(entries, self.dim, values, weights, mask, any_order=True)
         arguments.check_out(out, entries, layout)
         # A frame is small, and torch knows the gradients of its own in-place operations on views.
         new = layout.unfold(reduced(sources, reduce, NEUTRAL[reduce]))

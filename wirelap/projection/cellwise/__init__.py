@@ -22,9 +22,8 @@ def _check_features(entries: Entries, features: Tensor | None) -> None:
 
 def _checked_mask(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
     """Check the cell axis only: the others depend on what `fn` returns."""
-    arguments.check_tensor("mask", mask, entries, arguments.BOOL)
-    if mask.ndim == 1 and (not layout.after or len(mask) == entries.cells):
-        layout = Layout((), ())
+    if arguments.per_cell(entries, mask):
+        return mask
     axis = -1 - len(layout.after)
     if mask.ndim >= -axis and mask.shape[axis] != 1:
         arguments.layout_of("mask", mask, axis, entries.cells, "cells")

@@ -64,3 +64,17 @@ def test_a_gradient_that_torch_knows_to_be_zero():
     frame = torch.randn(4, requires_grad=True)
     wl.PersistentIndex([3, 0, 3], 4).gather(frame).sgn().sum().backward()
     assert frame.grad.tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1, 9), (2, 5), (3, 2), (5, 2), (2, 19)])
+def test_threads_do_not_spill_into_each_others_cells(monkeypatch, dim, shape):
+    def backwards(function, tasks, *shared):
+        for task in reversed(tasks):
+            function(task, *shared)
+
+    monkeypatch.setattr("wirelap.projection.backends.cpu.tasks.threads_for", lambda _: 3)
+    monkeypatch.setattr("wirelap.projection.backends.cpu.threads.run", backwards)
+    rows = INDEX.repeat(1, 9)
+    index = wl.PersistentIndex(rows, 23, dim)
+    frame = torch.randn(shape[0], 23, shape[1])
+    agree(lambda x: index.gather(x, "sum"), lambda x: x[:, rows].sum(1), [frame], "cpu", dim)

@@ -1,3 +1,4 @@
+from itertools import permutations
 from math import inf, nan
 
 import pytest
@@ -137,3 +138,40 @@ def test_in_place_is_the_same_without_gradients(reduce, ticks, dtype):
     with torch.no_grad():
         assert index.scatter_(start.requires_grad_(), values, reduce) is start
     torch.testing.assert_close(start, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(4))))
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_axes_in_any_order_in_memory(dim, order, reduce):
+    shape = [2, 3, 150, 5] if dim == -2 else [2, 3, 5, 150]
+    values = torch.empty_permuted(shape, order).normal_().requires_grad_()
+    plain, keep = values.detach().contiguous().requires_grad_(), torch.rand(shape[2:]) < 0.5
+    index = wl.PersistentIndex(INDEX, 23, dim)
+    actual, expected = (index.scatter(x, reduce, mask=keep) for x in (values, plain))
+    assert actual.is_contiguous()
+    torch.testing.assert_close(actual, expected)
+    grads = torch.autograd.grad([actual, expected], [values, plain], [expected, expected])
+    torch.testing.assert_close(*grads)
+    assert grads[0].stride() == values.stride()
+
+
+def test_a_window_of_ticks_in_a_batch_is_not_copied():
+    index, values = wl.PersistentIndex(INDEX, 23), torch.randn(2, 30, 150)[:, 4:23]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out = index.scatter_(torch.zeros(2, 19, 23), values)
+    assert not [e for e in profile.events() if "copy" in e.name and 150 in e.input_shapes[0]]
+    torch.testing.assert_close(out, oracle.scatter(INDEX, 23, values.mT).mT)
+
+
+@pytest.mark.parametrize("ticks", [2, 3, 4, 5, 8, 9, 16, 31, 33, 70])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_window_of_a_tensor_that_is_nan_elsewhere(dim, batch, ticks):
+    """Tiles overlap, or reach past the window. The gradient of the weights sums their lanes."""
+    index = wl.PersistentIndex(INDEX, 23, dim)
+
+    def ours(values, weights):
+        padded = torch.nn.functional.pad(values, (1, 2, 1, 2), value=nan)
+        return index.scatter(padded[..., 1:-2, 1:-2], "sum", weights)
+
+    inputs = [torch.randn(batch, 150, ticks), torch.randn(3, 150)]
+    agree(ours, lambda x, w: oracle.scatter(INDEX, 23, x, "sum", w), inputs, "cpu", dim)

@@ -16,6 +16,7 @@ from wirelap.projection.backends.cpu.simd import (
     I32,
     Vector,
     constant,
+    fenced,
     operation,
     retyped,
     side_by_side,
@@ -123,7 +124,8 @@ def load(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any)
 @operation(lambda array, at, lanes: Vector(array.dtype, lanes.literal_value))
 def verbatim(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any) -> Any:
     """A load that leaves narrow types as they are, for copying."""
-    return _fetch(context, builder, call, array, at, call.return_type.lanes)
+    x = _fetch(context, builder, call, array, at, call.return_type.lanes)
+    return x if call.args[0].dtype.bitwidth < 32 else fenced(builder, x)
 
 
 def _places(builder: Any, at: Any, offsets: Any) -> list[Any]:

@@ -19,6 +19,7 @@ class Block(NamedTuple):
     length: int
     totals: int  # where this tile starts in an array of (parts, tiles, size, lanes)
     opens: bool  # whether it is the task's first block of this tile
+    own: tuple[int, int]  # the lanes whose columns exist and are in no earlier tile
 
 
 class Rows(NamedTuple):

@@ -29,7 +29,15 @@ from wirelap.projection.backends.cpu.memory import (
     fresh,
     zeros,
 )
-from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, summed, where, zeros_of
+from wirelap.projection.backends.cpu.simd import (
+    Lanes,
+    filled,
+    lane_numbers,
+    masked,
+    summed,
+    where,
+    zeros_of,
+)
 from wirelap.projection.backends.cpu.sweep import sweep
 from wirelap.projection.backends.cpu.tasks import shared_out
 from wirelap.projection.backends.cpu.totals import accumulate, hold, in_runs, merged, opened
@@ -145,10 +153,13 @@ def _dot(lanes: int, real: Any) -> Any:
         block: Block, rows: Rows, values: Stream, _y: None, mask: Stream, _out: None, sums: Array
     ) -> None:
         zero = zeros_of(real, lanes)
+        lane = lane_numbers(zero)
+        own = (lane > filled(zero, block.own[0] - 1)) & (lane < filled(zero, block.own[1]))
         for k in range(block.planes):
             for i in range(block.length):
                 x = look_up(rows, row_of(block, k, i), zero) * read(values, i, zero)
-                sums[k * block.cells + block.start + i] += summed(masked(wanted(mask, i, zero), x))
+                x = masked(own & wanted(mask, i, zero), x)
+                sums[k * block.cells + block.start + i] += summed(x)
 
     return body
 

@@ -6,8 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
-from wirelap.projection.backends.cpu.access import load, store
+from wirelap.projection.backends.compiling import helper
+from wirelap.projection.backends.cpu.access import load, on_stack, store
 from wirelap.projection.backends.cpu.blocks import (
+    BUFFER,
     Block,
     Stream,
     read,
@@ -17,7 +19,16 @@ from wirelap.projection.backends.cpu.blocks import (
 )
 from wirelap.projection.backends.cpu.gathering import unrolled
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, flat_weights
-from wirelap.projection.backends.cpu.simd import filled, key_of, merge, where, zeros_of
+from wirelap.projection.backends.cpu.simd import (
+    Lanes,
+    filled,
+    key_of,
+    masked,
+    merge,
+    opaque,
+    where,
+    zeros_of,
+)
 from wirelap.projection.backends.cpu.sweep import sweep
 from wirelap.projection.backends.cpu.tasks import shared_out
 from wirelap.projection.backends.cpu.totals import (
@@ -33,7 +44,19 @@ from wirelap.projection.plan import Plan
 _SIGNS = {"sum": 0.0, "amax": 1.0, "amin": -1.0}
 
 
-def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, *_: Any) -> Any:
+@helper
+def _term(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
+    return masked(keep, x)
+
+
+@helper
+def _key(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
+    return opaque(where(keep, key_of(x * filled(x, sign)), blank))
+
+
+def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare: bool) -> Any:
+    """`bare` is without weights. A single column is then converted eight cells at a time."""
+    convert, ahead = _term if adds else _key, bare and lanes == 1
     kind, nothing = (real, 0) if adds else (KEYS[real], int(np.iinfo(KEYS[real]).min))
 
     def body(
@@ -53,11 +76,17 @@ def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, *_: 
         held = opened(totals, block, blank)
         if numbered:
             opened(winners, block, filled(zeros_of(np.int32, lanes), -1))
+        if ahead:
+            ready, eight = on_stack(kind, BUFFER), filled(zeros_of(kind, 8), nothing)
+            for i in range(0, block.length, 8):
+                store(
+                    ready, i, convert(read(values, i, eight), wanted(mask, i, eight), sign, eight)
+                )
         for i in range(block.length):
             value, keep = read(values, i, blank), wanted(mask, i, blank)
             for k in range(fixed or block.planes):
                 x, row = weighted(weights, block, k, i, value), row_of(block, k, i)
-                new = where(keep, x if adds else key_of(x * filled(x, sign)), blank)
+                new = load(ready, i, lanes) if ahead else convert(x, keep, sign, blank)
                 if numbered:
                     at, entry = block.totals + row * lanes, (block.start + i) * block.planes + k
                     old, won = load(totals, at, lanes), load(winners, at, lanes)

@@ -139,6 +139,29 @@ def masked(context: Any, builder: Any, call: Any, condition: Any, x: Any) -> Any
     return builder.select(condition, x, constant(x.type, 0))
 
 
+def fenced(builder: Any, x: Any) -> Any:
+    """The same 32- or 64-bit lanes, from a source that LLVM cannot see.
+
+    Where a store might change only some lanes, it makes a masked store, which takes ten times as
+    long on AMD's processors.
+    """
+    wide = x.type.element in (ir.DoubleType(), ir.IntType(64))
+    floats = retyped(ir.DoubleType() if wide else ir.FloatType(), x)
+    name = f"llvm.arithmetic.fence.v{floats.count}{floats.element.intrinsic_name}"
+    fence = cgutils.get_or_insert_function(builder.module, ir.FunctionType(floats, [floats]), name)
+    return builder.bitcast(builder.call(fence, [builder.bitcast(x, floats)]), x.type)
+
+
+@operation(lambda x: x)
+def opaque(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    return fenced(builder, x)
+
+
+@operation(lambda like: like)
+def lane_numbers(context: Any, builder: Any, call: Any, like: Any) -> Any:
+    return ir.Constant(like.type, list(range(like.type.count)))
+
+
 @operation(lambda step: Vector(types.int64, 8))
 def progression(context: Any, builder: Any, call: Any, step: Any) -> Any:
     """0, `step`, ..., 7 `step`."""

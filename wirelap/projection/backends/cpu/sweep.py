@@ -16,9 +16,10 @@ from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import item, on_stack
 from wirelap.projection.backends.cpu.blocks import BUFFER, Block, Rows, Stream
+from wirelap.projection.backends.cpu.columns import OFFSETS, columns_of, locate_tiles
 from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, flat_index
 from wirelap.projection.backends.cpu.tasks import Shares, Task
-from wirelap.projection.backends.cpu.tiles import BAND, adjacent, copy_in, copy_out, locate
+from wirelap.projection.backends.cpu.tiles import BAND, copy_in, copy_out
 from wirelap.projection.plan import Plan
 
 AHEAD = 2  # blocks between the one being read and the one being prefetched
@@ -46,11 +47,9 @@ def _rows(frame: Flat, packed: Array, offsets: Array, height: int, place: Place)
 
 
 @helper
-def _stream(cells: Flat, staged: Array, offsets: Array, place: Place) -> Stream:
-    """Columns that lie side by side are read and written where they are."""
+def _stream(cells: Flat, staged: Array, offsets: Array, place: Place, direct: bool) -> Stream:
     (source, shape), (start, length, at, columns, lanes) = cells, place
     first, step = item(offsets, at), shape[1]
-    direct = adjacent(offsets, at, lanes)
     rows = Rows(source, first + start * step, step) if direct else Rows(staged, 0, lanes)
     later = (start + AHEAD * BUFFER // lanes) * step
     if step <= columns:  # The band is all of each row, so one stream serves every tile.
@@ -60,10 +59,26 @@ def _stream(cells: Flat, staged: Array, offsets: Array, place: Place) -> Stream:
 
 @helper
 def _input(cells: Flat, staged: Array, offsets: Array, place: Place) -> Stream:
-    stream, (start, length, at, _, lanes) = _stream(cells, staged, offsets, place), place
-    if not stream.direct:
-        copy_in(staged, 0, lanes, cells[0], cells[1][1], offsets, at, start, length)
-    return stream
+    """Columns that lie side by side are read where they are. Spare lanes get whatever follows.
+
+    A single column is always contiguous, so that a body can read eight of its cells at once.
+    """
+    (source, shape), (start, length, at, _, lanes) = cells, place
+    end = item(offsets, at) + (start + length - 1) * shape[1] + max(8, lanes)
+    direct = item(offsets, BAND + at // lanes) > 0 and end <= len(source)
+    direct &= lanes > 1 or shape[1] == 1
+    if not direct:
+        copy_in(staged, 0, lanes, source, shape[1], offsets, at, start, length)
+    return _stream(cells, staged, offsets, place, direct)
+
+
+@helper
+def _output(cells: Flat, staged: Array, offsets: Array, place: Place, stop: int) -> Stream:
+    """Spare lanes may spill over the next cells, if the task, which ends at `stop`, has those."""
+    start, length, at, _, lanes = place
+    width = item(offsets, BAND + at // lanes)
+    spills = width == cells[1][1] and start + length + lanes <= stop
+    return _stream(cells, staged, offsets, place, width == lanes or spills)
 
 
 @cache
@@ -86,33 +101,39 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
     ) -> None:
         number, part, first_cell, last_cell, first_tile, last_tile = task
         planes, cells, size, height, band, all_tiles = sizes
-        x_staged, x_offsets = on_stack(x_kind, BUFFER), on_stack(np.int64, BAND)
-        y_staged, y_offsets = on_stack(y_kind, BUFFER), on_stack(np.int64, BAND)
-        mask_staged, mask_offsets = on_stack(np.uint8, BUFFER), on_stack(np.int64, BAND)
-        out_staged, out_offsets = on_stack(out_kind, BUFFER), on_stack(np.int64, BAND)
+        x_staged, x_offsets = on_stack(x_kind, BUFFER), on_stack(np.int64, OFFSETS)
+        y_staged, y_offsets = on_stack(y_kind, BUFFER), on_stack(np.int64, OFFSETS)
+        mask_staged, mask_offsets = on_stack(np.uint8, BUFFER), on_stack(np.int64, OFFSETS)
+        out_staged, out_offsets = on_stack(out_kind, BUFFER), on_stack(np.int64, OFFSETS)
         if has_frame:
-            packed, offsets = rooms[number * band * height * lanes :], on_stack(np.int64, BAND)
-        for first in range(first_tile, last_tile, band):
-            tiles = min(band, last_tile - first)
+            packed, offsets = rooms[number * band * height * lanes :], on_stack(np.int64, OFFSETS)
+        shape, first = x[1] if has_x else out[1], first_tile
+        while first < last_tile:
+            column, _, stop = columns_of(first, shape, lanes)
+            tiles = min(band, last_tile - first, -((column - stop) // lanes))
+            column, new, _ = columns_of(first + tiles - 1, shape, lanes)
             if has_frame:
-                locate(offsets, frame[1], first * lanes, tiles * lanes)
+                locate_tiles(offsets, frame[1], first, tiles, lanes)
                 _repack(frame, packed, offsets, height, tiles, lanes)
             if has_x:
-                locate(x_offsets, x[1], first * lanes, tiles * lanes)
+                locate_tiles(x_offsets, x[1], first, tiles, lanes)
             if has_y:
-                locate(y_offsets, y[1], first * lanes, tiles * lanes)
+                locate_tiles(y_offsets, y[1], first, tiles, lanes)
             if has_mask:
-                locate(mask_offsets, mask[1], first * lanes, tiles * lanes)
+                locate_tiles(mask_offsets, mask[1], first, tiles, lanes)
             if has_out:
-                locate(out_offsets, out[1], first * lanes, tiles * lanes)
+                locate_tiles(out_offsets, out[1], first, tiles, lanes)
             for start in range(first_cell, last_cell, BUFFER // lanes):
                 length, opens = min(BUFFER // lanes, last_cell - start), start == first_cell
                 for tile in range(tiles):
                     at, totals = tile * lanes, (part * all_tiles + first + tile) * size * lanes
                     place = start, length, at, tiles * lanes, lanes
-                    to = _stream(out, out_staged, out_offsets, place) if has_out else None
+                    own = (new - column, stop - column) if tile == tiles - 1 else (0, lanes)
+                    to = (
+                        _output(out, out_staged, out_offsets, place, last_cell) if has_out else None
+                    )
                     _body(
-                        Block(index, cells, planes, size, start, length, totals, opens),
+                        Block(index, cells, planes, size, start, length, totals, opens, own),
                         _rows(frame, packed, offsets, height, place) if has_frame else None,
                         _input(x, x_staged, x_offsets, place) if has_x else None,
                         _input(y, y_staged, y_offsets, place) if has_y else None,
@@ -123,6 +144,7 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
                     if has_out and not to.direct:  # type: ignore[union-attr]
                         step = out[1][1]
                         copy_out(out_staged, 0, lanes, out[0], step, out_offsets, at, start, length)
+            first += tiles
 
     # Numba's cache would never match a kernel with a compiled function in its closure.
     own = globals() | {"_body": helper(make(lanes, *options))}

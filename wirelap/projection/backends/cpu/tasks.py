@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
+from wirelap.projection.backends.cpu.columns import group_of
 from wirelap.projection.backends.cpu.threads import ranges, threads_for
 from wirelap.projection.backends.cpu.tiles import BAND
 from wirelap.projection.plan import Plan
@@ -26,15 +27,16 @@ class Shares(NamedTuple):
     merges: list[tuple[int, int]]  # each thread's tiles of those totals
 
 
-def _lanes_for(cells: int, columns: int, lengthwise: bool, dtype: torch.dtype) -> int:
+def _lanes_for(cells: int, columns: int, after: int, lengthwise: bool, dtype: torch.dtype) -> int:
     if columns <= 16:
         return 8 if columns > 1 else 1
     lanes = 128 // accumulator(dtype).itemsize
     if cells * columns < CACHED:
         return lanes
-    if lengthwise:  # Each lane is then a stream of its own, and memory serves only a few well.
+    # Wide tiles would then be many streams, and memory serves only a few well.
+    if lengthwise or (1 < after < lanes // 2):
         return 8
-    return lanes if columns % (2 * lanes) else 2 * lanes
+    return lanes if group_of(columns, after, lanes) % (2 * lanes) else 2 * lanes
 
 
 @lru_cache(256)
@@ -43,18 +45,24 @@ def _shares(
     cells: int,
     size: int,
     columns: int,
+    after: int,
     lengthwise: bool,
     dtype: torch.dtype,
     threads: int,
     by_cells: bool,
 ) -> Shares:
     # An index with fewer entries than rows would spend its time on copying rows that it never uses.
-    lanes = 1 if planes * cells < size // 2 else _lanes_for(cells, columns, lengthwise, dtype)
-    tiles = -(-columns // lanes)
-    band = 1 if lengthwise or lanes == 1 else min(tiles, BAND // lanes)
+    few = planes * cells < size // 2
+    lanes = 1 if few else _lanes_for(cells, columns, after, lengthwise, dtype)
+    group = group_of(columns, after, lanes)
+    across = -(-group // lanes)
+    tiles = columns // group * across
+    band = 1 if lengthwise or lanes == 1 else min(across, BAND // lanes)
     # Each range of cells needs a frame of its own, which pays only if the cells far outnumber it.
     most = threads if by_cells else max(1, planes * cells // (8 * size))
-    parts = ranges(cells, 1 if most < threads <= tiles else min(threads, most))
+    bands = 0 if by_cells else -(-tiles // band)
+    even = bands >= 8 * threads or (bands > 0 and bands % threads == 0)
+    parts = ranges(cells, 1 if even or most < threads <= tiles else min(threads, most))
     pieces = [
         (part, *own_cells, *own_tiles)
         for part, own_cells in enumerate(parts)
@@ -73,7 +81,8 @@ def shared_out(plan: Plan, values: Tensor, by_cells: bool = False) -> Shares:
     """A task for each thread: a range of the cells or, if they are few, of the tiles."""
     (before, cells, after), lengthwise = values.shape, values.stride(1) == 1
     columns = before * after
-    threads = threads_for(plan.planes * cells * max(columns, 8))  # Fewer cost about as much.
+    # Moving a cell costs about as much as a plane does, and fewer columns as much as eight.
+    threads = threads_for((plan.planes + 1) * cells * max(columns, 8))
     return _shares(
-        plan.planes, cells, plan.size, columns, lengthwise, values.dtype, threads, by_cells
+        plan.planes, cells, plan.size, columns, after, lengthwise, values.dtype, threads, by_cells
     )

@@ -16,10 +16,11 @@ from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import load, on_stack, store
 from wirelap.projection.backends.cpu.blocks import BUFFER, Block, row_of
+from wirelap.projection.backends.cpu.columns import OFFSETS, locate_tiles
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, merge, where, width
 from wirelap.projection.backends.cpu.tasks import Shares
-from wirelap.projection.backends.cpu.tiles import BAND, copy_out, locate
+from wirelap.projection.backends.cpu.tiles import copy_out
 from wirelap.projection.plan import Plan
 
 KEYS: dict[Any, Any] = {np.float32: np.int32, np.float64: np.int64}
@@ -71,14 +72,15 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
         sign: float,
         empty: float,
         size: int,
+        frame: int,
         out: Array,
         shape: Shape,
         out_winners: Array,
     ) -> None:
         staged, numbers = on_stack(real, BUFFER), on_stack(np.int32, BUFFER)
-        offsets, frame = on_stack(np.int64, BAND), -(-shape[4] // lanes) * size * lanes
+        offsets = on_stack(np.int64, OFFSETS)
         for tile in range(tiles[0], tiles[1]):
-            locate(offsets, shape, tile * lanes, lanes)
+            locate_tiles(offsets, shape, tile, 1, lanes)
             for start in range(0, size, BUFFER // lanes):
                 count = min(BUFFER // lanes, size - start)
                 for i in range(count):
@@ -124,6 +126,7 @@ def merged(
     if winners is not None:
         won, numbers, _ = fresh((before, size, after), torch.int32)
     function = _merger(shares.lanes, sign == 0, won is not None, NUMPY[dtype])
-    arguments = totals, winners, sign, float(empty), size, array, shape, numbers
+    frame = shares.tiles * size * shares.lanes
+    arguments = totals, winners, sign, float(empty), size, frame, array, shape, numbers
     threads.run(function, shares.merges, *arguments)
     return [out] if won is None else [out, won]

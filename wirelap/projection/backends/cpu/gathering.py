@@ -34,6 +34,7 @@ from wirelap.projection.backends.cpu.simd import (
     filled,
     lane_numbers,
     masked,
+    opaque,
     summed,
     where,
     zeros_of,
@@ -64,7 +65,7 @@ def combined(combine: int, total: Lanes, x: Lanes) -> Lanes:
         return total * x
     # One select on both conditions would become a branch in a single lane.
     best = where(x > total, x, total) if combine == AMAX else where(x < total, x, total)
-    return where(x != x, x, best)
+    return where(x != x, x, opaque(best))
 
 
 def _gather(lanes: int, fixed: int, combine: int, real: Any, *_: Any) -> Any:
@@ -128,8 +129,8 @@ def _combine_gradient(lanes: int, fixed: int, combine: int, real: Any) -> Any:
                             share = share * look_up(rows, row_of(block, other, i), zero)
                 else:
                     x = look_up(rows, row, zero)
-                    wins = (x == best) | (x != x)
-                    share, unclaimed = masked(wins, unclaimed), where(wins, zero, unclaimed)
+                    share = masked((x == best) | (x != x), unclaimed)
+                    unclaimed = masked((x != best) & (x == x), unclaimed)
                 if k == 0:
                     held = hold(totals, block, runs, held, row, share)
                 else:

@@ -51,7 +51,7 @@ def _term(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
 
 @helper
 def _key(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
-    return opaque(where(keep, key_of(x * filled(x, sign)), blank))
+    return opaque(masked(keep, key_of(x * filled(x, sign)) ^ blank) ^ blank)
 
 
 def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare: bool) -> Any:

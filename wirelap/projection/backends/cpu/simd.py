@@ -103,6 +103,7 @@ for _function, _name in {
     operator.mul: "fmul",
     operator.and_: "and_",
     operator.or_: "or_",
+    operator.xor: "xor",
     operator.gt: ">",
     operator.lt: "<",
     operator.eq: "==",
@@ -136,7 +137,16 @@ def where(context: Any, builder: Any, call: Any, condition: Any, a: Any, b: Any)
 @operation(lambda condition, x: x)
 def masked(context: Any, builder: Any, call: Any, condition: Any, x: Any) -> Any:
     """`x`, or else 0."""
-    return builder.select(condition, x, constant(x.type, 0))
+    plain = builder.select(condition, x, constant(x.type, 0))
+    if x.type.count > 1:
+        return plain
+    # A single float would be selected by a branch, which is right only for a constant condition.
+    bits = ir.VectorType(ir.IntType(call.return_type.dtype.bitwidth), 1)
+    kept = builder.and_(builder.bitcast(x, bits), fenced(builder, builder.sext(condition, bits)))
+    flag = builder.extract_element(condition, I32(0))
+    signature = ir.FunctionType(flag.type, [flag.type])
+    known = cgutils.get_or_insert_function(builder.module, signature, "llvm.is.constant.i1")
+    return builder.select(builder.call(known, [flag]), plain, builder.bitcast(kept, x.type))
 
 
 def fenced(builder: Any, x: Any) -> Any:

@@ -175,3 +175,23 @@ def test_a_window_of_a_tensor_that_is_nan_elsewhere(dim, batch, ticks):
 
     inputs = [torch.randn(batch, 150, ticks), torch.randn(3, 150)]
     agree(ours, lambda x, w: oracle.scatter(INDEX, 23, x, "sum", w), inputs, "cpu", dim)
+
+
+MANY = INDEX.repeat(1, 219)  # enough cells for tiles of 2 and 4 lanes
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 3), (1, 4), (2, 2), pytest.param((1, 2), marks=pytest.mark.long)]
+)
+def test_many_cells_and_few_ticks(dim, shape):
+    values = awkward(shape[0], MANY.shape[1], shape[1], specials=())
+    check("cpu", dim, "sum", values, rows=MANY)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ticks", [2, 3])
+def test_softmax_of_many_cells_and_few_ticks(dim, ticks):
+    proj, logits = wl.Projector.from_cells_chans(MANY, 23, dim), torch.randn(MANY.shape[1], ticks)
+    totals = torch.zeros(23, ticks).index_add(0, MANY[1], logits.exp())
+    actual = proj.softmax(logits.movedim(0, dim).contiguous(), 1).movedim(dim, 0)
+    torch.testing.assert_close(actual, logits.exp() / totals[MANY[1]], rtol=1e-4, atol=0)

@@ -19,6 +19,7 @@ from wirelap.projection.backends.cpu.simd import (
     fenced,
     operation,
     retyped,
+    shuffle,
     side_by_side,
 )
 
@@ -149,6 +150,14 @@ def square(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: 
     places = _places(builder, at, offsets)
     rows = [_fetch(context, builder, call, array, place, 8) for place in places]
     return context.make_tuple(builder, call.return_type, rows)
+
+
+@operation(lambda array, at, offsets: Vector(array.dtype, 8 * offsets.lanes))
+def interleaved(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: Any) -> Any:
+    """Eight elements, verbatim, from each of the places `at + offsets`, taking them in turn."""
+    places = _places(builder, at, offsets)
+    x = side_by_side(builder, [_fetch(context, builder, call, array, place, 8) for place in places])
+    return shuffle(builder, x, x, [8 * lane + i for i in range(8) for lane in range(len(places))])
 
 
 @operation(lambda array, at, x: types.void)

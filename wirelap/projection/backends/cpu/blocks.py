@@ -8,6 +8,7 @@ from wirelap.projection.backends.cpu.memory import Array, Flat
 from wirelap.projection.backends.cpu.simd import Lanes, filled, width
 
 BUFFER = 1024  # the most elements in a block, which is staged in L1
+ROOM = BUFFER + 8  # `copy_out` reads eight lanes of each row, even if it has fewer
 
 
 class Block(NamedTuple):

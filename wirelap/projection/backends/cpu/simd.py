@@ -61,13 +61,13 @@ def retyped(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.type.count)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
 def splat(builder: Any, value: Any, like: Any) -> Any:
     first = builder.insert_element(ir.Constant(like, ir.Undefined), value, I32(0))
-    return _shuffle(builder, first, first, [0] * like.count)
+    return shuffle(builder, first, first, [0] * like.count)
 
 
 def _compare(builder: Any, symbol: str, vector: Vector, a: Any, b: Any) -> Any:
@@ -189,7 +189,7 @@ def anywhere(context: Any, builder: Any, call: Any, condition: Any) -> Any:
 def summed(context: Any, builder: Any, call: Any, x: Any) -> Any:
     while (count := x.type.count) > 1:
         halves = list(range(count // 2)), list(range(count // 2, count))
-        x = builder.fadd(*(_shuffle(builder, x, x, half) for half in halves))
+        x = builder.fadd(*(shuffle(builder, x, x, half) for half in halves))
     return builder.extract_element(x, I32(0))
 
 
@@ -200,14 +200,14 @@ def transposed(context: Any, builder: Any, call: Any, rows: Any) -> Any:
     if call.return_type.dtype.dtype.bitwidth < 32:  # A row fits in half of an AVX register.
         zips = [0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15]
         for _ in range(3):
-            v = [_shuffle(builder, v[i], v[i + 4], lanes) for i in range(4) for lanes in zips]
+            v = [shuffle(builder, v[i], v[i + 4], lanes) for i in range(4) for lanes in zips]
         return context.make_tuple(builder, call.return_type, v)
     singles = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
     doubles = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
     halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
-    v = [_shuffle(builder, v[i], v[i + 1], lanes) for i in (0, 2, 4, 6) for lanes in singles]
-    v = [_shuffle(builder, v[i], v[i + 2], lanes) for i in (0, 1, 4, 5) for lanes in doubles]
-    v = [_shuffle(builder, v[i], v[i + 4], lanes) for lanes in halves for i in range(4)]
+    v = [shuffle(builder, v[i], v[i + 1], lanes) for i in (0, 2, 4, 6) for lanes in singles]
+    v = [shuffle(builder, v[i], v[i + 2], lanes) for i in (0, 1, 4, 5) for lanes in doubles]
+    v = [shuffle(builder, v[i], v[i + 4], lanes) for lanes in halves for i in range(4)]
     return context.make_tuple(builder, call.return_type, v)
 
 
@@ -301,7 +301,7 @@ def side_by_side(builder: Any, parts: list[Any]) -> Any:
         return parts[0]
     half = len(parts) // 2
     a, b = side_by_side(builder, parts[:half]), side_by_side(builder, parts[half:])
-    return _shuffle(builder, a, b, list(range(2 * a.type.count)))
+    return shuffle(builder, a, b, list(range(2 * a.type.count)))
 
 
 @operation(lambda x, like: like)

@@ -21,7 +21,7 @@ from wirelap.projection.backends.cpu.blocks import (
 )
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
 from wirelap.projection.backends.cpu.scattering import scatter
-from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, zeros_of
+from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, width, zeros_of
 from wirelap.projection.backends.cpu.sweep import sweep
 from wirelap.projection.backends.cpu.tasks import shared_out
 from wirelap.projection.backends.cpu.totals import (
@@ -35,13 +35,11 @@ from wirelap.projection.plan import Plan
 
 
 @helper
-def _exponentiate_column(
-    ready: Array, block: Block, peak: Rows, logits: Stream, one: Lanes
-) -> None:
-    """A single column has no lanes to fill, so take the exponentials of many cells at once."""
+def _exponentiate_ahead(ready: Array, block: Block, peak: Rows, logits: Stream, few: Lanes) -> None:
+    """A few columns do not fill a register, so take the exponentials of many cells at once."""
     for i in range(block.length):
-        store(ready, i, read(logits, i, one) - look_up(peak, row_of(block, 0, i), one))
-    for i in range(0, block.length, 16):
+        store(ready, i * width(few), read(logits, i, few) - look_up(peak, row_of(block, 0, i), few))
+    for i in range(0, block.length * width(few), 16):
         store(ready, i, exp(load(ready, i, 16)))
 
 
@@ -60,8 +58,8 @@ def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
         runs: bool,
     ) -> None:
         zero, ready = zeros_of(real, lanes), on_stack(real, BUFFER)
-        if lanes == 1:
-            _exponentiate_column(ready, block, rows, logits, zero)
+        if lanes < 8:
+            _exponentiate_ahead(ready, block, rows, logits, zero)
         if sums:
             held = opened(totals, block, zero)
             if terms == 2:
@@ -69,7 +67,9 @@ def _exponentiate(lanes: int, sums: bool, terms: int, real: Any) -> Any:
         for i in range(block.length):
             row = row_of(block, 0, i)
             z = read(logits, i, zero) - look_up(rows, row, zero)
-            e = masked(wanted(mask, i, zero), load(ready, i, lanes) if lanes == 1 else exp(z))
+            e = masked(
+                wanted(mask, i, zero), load(ready, i * lanes, lanes) if lanes < 8 else exp(z)
+            )
             if sums:
                 held = hold(totals, block, runs, held, row, e)
                 if terms == 2:

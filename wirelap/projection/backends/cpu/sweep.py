@@ -15,11 +15,12 @@ from torch import Tensor
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import item, on_stack
-from wirelap.projection.backends.cpu.blocks import BUFFER, Block, Rows, Stream
-from wirelap.projection.backends.cpu.columns import OFFSETS, columns_of, locate_tiles
+from wirelap.projection.backends.cpu.blocks import BUFFER, ROOM, Block, Rows, Stream
+from wirelap.projection.backends.cpu.columns import OFFSETS, columns_of, locate_tiles, stage
 from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, flat_index
+from wirelap.projection.backends.cpu.simd import Lanes, zeros_of
 from wirelap.projection.backends.cpu.tasks import Shares, Task
-from wirelap.projection.backends.cpu.tiles import BAND, copy_in, copy_out
+from wirelap.projection.backends.cpu.tiles import BAND, copy_out
 from wirelap.projection.plan import Plan
 
 AHEAD = 2  # blocks between the one being read and the one being prefetched
@@ -32,10 +33,10 @@ _body: Any = None  # each variant of the loop has its own
 
 @helper
 def _repack(
-    frame: Flat, packed: Array, offsets: Array, height: int, tiles: int, lanes: int
+    frame: Flat, packed: Array, offsets: Array, height: int, tiles: int, lanes: int, few: Lanes
 ) -> None:
     for at in range(0, tiles * lanes if lanes > 1 else 0, lanes):
-        copy_in(packed, at * height, lanes, frame[0], frame[1][1], offsets, at, 0, height)
+        stage(packed, at * height, lanes, few, frame, offsets, (at, 0, height))
 
 
 @helper
@@ -58,7 +59,7 @@ def _stream(cells: Flat, staged: Array, offsets: Array, place: Place, direct: bo
 
 
 @helper
-def _input(cells: Flat, staged: Array, offsets: Array, place: Place) -> Stream:
+def _input(cells: Flat, staged: Array, offsets: Array, place: Place, few: Lanes) -> Stream:
     """Columns that lie side by side are read where they are. Spare lanes get whatever follows.
 
     A single column is always contiguous, so that a body can read eight of its cells at once.
@@ -68,7 +69,7 @@ def _input(cells: Flat, staged: Array, offsets: Array, place: Place) -> Stream:
     direct = item(offsets, BAND + at // lanes) > 0 and end <= len(source)
     direct &= lanes > 1 or shape[1] == 1
     if not direct:
-        copy_in(staged, 0, lanes, source, shape[1], offsets, at, start, length)
+        stage(staged, 0, lanes, few, cells, offsets, (at, start, length))
     return _stream(cells, staged, offsets, place, direct)
 
 
@@ -86,6 +87,7 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
     """`dtypes` are those of the frame, x, y, mask, out and the index, or None."""
     has_frame, has_x, has_y, has_mask, has_out, _ = (dtype is not None for dtype in dtypes)
     _, x_kind, y_kind, _, out_kind, _ = (np.dtype(dtype).type for dtype in dtypes)
+    narrow = lanes in (2, 4)
 
     def loop(
         task: Task,
@@ -104,9 +106,10 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
         x_staged, x_offsets = on_stack(x_kind, BUFFER), on_stack(np.int64, OFFSETS)
         y_staged, y_offsets = on_stack(y_kind, BUFFER), on_stack(np.int64, OFFSETS)
         mask_staged, mask_offsets = on_stack(np.uint8, BUFFER), on_stack(np.int64, OFFSETS)
-        out_staged, out_offsets = on_stack(out_kind, BUFFER), on_stack(np.int64, OFFSETS)
+        out_staged, out_offsets = on_stack(out_kind, ROOM), on_stack(np.int64, OFFSETS)
         if has_frame:
             packed, offsets = rooms[number * band * height * lanes :], on_stack(np.int64, OFFSETS)
+        few = zeros_of(np.int64, lanes) if narrow else None
         shape, first = x[1] if has_x else out[1], first_tile
         while first < last_tile:
             column, _, stop = columns_of(first, shape, lanes)
@@ -114,7 +117,7 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
             column, new, _ = columns_of(first + tiles - 1, shape, lanes)
             if has_frame:
                 locate_tiles(offsets, frame[1], first, tiles, lanes)
-                _repack(frame, packed, offsets, height, tiles, lanes)
+                _repack(frame, packed, offsets, height, tiles, lanes, few)
             if has_x:
                 locate_tiles(x_offsets, x[1], first, tiles, lanes)
             if has_y:
@@ -135,9 +138,9 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
                     _body(
                         Block(index, cells, planes, size, start, length, totals, opens, own),
                         _rows(frame, packed, offsets, height, place) if has_frame else None,
-                        _input(x, x_staged, x_offsets, place) if has_x else None,
-                        _input(y, y_staged, y_offsets, place) if has_y else None,
-                        _input(mask, mask_staged, mask_offsets, place) if has_mask else None,
+                        _input(x, x_staged, x_offsets, place, few) if has_x else None,
+                        _input(y, y_staged, y_offsets, place, few) if has_y else None,
+                        _input(mask, mask_staged, mask_offsets, place, few) if has_mask else None,
                         to,
                         *rest,
                     )

@@ -16,6 +16,7 @@ from wirelap.projection.plan import Plan
 Task = tuple[int, int, int, int, int, int]
 
 CACHED = 2**20  # elements below which other widths gain too little to be worth compiling
+MANY = 2**15  # and cells, for tiles of 2 or 4 lanes
 
 
 class Shares(NamedTuple):
@@ -28,6 +29,8 @@ class Shares(NamedTuple):
 
 
 def _lanes_for(cells: int, columns: int, after: int, lengthwise: bool, dtype: torch.dtype) -> int:
+    if columns <= 4 and cells >= MANY:
+        return 4 if columns == 3 else columns
     if columns <= 16:
         return 8 if columns > 1 else 1
     lanes = 128 // accumulator(dtype).itemsize

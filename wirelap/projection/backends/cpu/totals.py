@@ -15,7 +15,7 @@ from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.blocks import BUFFER, Block, row_of
+from wirelap.projection.backends.cpu.blocks import BUFFER, ROOM, Block, row_of
 from wirelap.projection.backends.cpu.columns import OFFSETS, locate_tiles
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, merge, where, width
@@ -77,7 +77,7 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
         shape: Shape,
         out_winners: Array,
     ) -> None:
-        staged, numbers = on_stack(real, BUFFER), on_stack(np.int32, BUFFER)
+        staged, numbers = on_stack(real, ROOM), on_stack(np.int32, ROOM)
         offsets = on_stack(np.int64, OFFSETS)
         for tile in range(tiles[0], tiles[1]):
             locate_tiles(offsets, shape, tile, 1, lanes)

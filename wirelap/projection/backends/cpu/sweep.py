@@ -150,8 +150,8 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
             first += tiles
 
     # Numba's cache would never match a kernel with a compiled function in its closure.
-    own = globals() | {"_body": helper(make(lanes, *options))}
-    function = FunctionType(loop.__code__, own, make.__name__.strip("_"), None, loop.__closure__)
+    names = globals() | {"_body": helper(make(lanes, *options))}
+    function = FunctionType(loop.__code__, names, make.__name__.strip("_"), None, loop.__closure__)
     return kernel(function, lanes, options, *dtypes)
 
 

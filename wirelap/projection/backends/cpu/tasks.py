@@ -37,7 +37,7 @@ def _lanes_for(cells: int, columns: int, after: int, lengthwise: bool, dtype: to
     if cells * columns < CACHED:
         return lanes
     # Wide tiles would then be many streams, and memory serves only a few well.
-    if lengthwise or (1 < after < lanes // 2):
+    if lengthwise or 1 < after <= lanes // 2:
         return 8
     return lanes if group_of(columns, after, lanes) % (2 * lanes) else 2 * lanes
 

@@ -20,7 +20,7 @@ class Block(NamedTuple):
     length: int
     totals: int  # where this tile starts in an array of (parts, tiles, size, lanes)
     opens: bool  # whether it is the task's first block of this tile
-    own: tuple[int, int]  # the lanes whose columns exist and are in no earlier tile
+    tile: tuple[int, int, int]  # its number, all the columns, and the length of `after`
 
 
 class Rows(NamedTuple):

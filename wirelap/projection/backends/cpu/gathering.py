@@ -20,6 +20,7 @@ from wirelap.projection.backends.cpu.blocks import (
     weighted,
     write,
 )
+from wirelap.projection.backends.cpu.columns import columns_of
 from wirelap.projection.backends.cpu.memory import (
     NUMPY,
     Array,
@@ -153,9 +154,10 @@ def _dot(lanes: int, real: Any) -> Any:
     def body(
         block: Block, rows: Rows, values: Stream, _y: None, mask: Stream, _out: None, sums: Array
     ) -> None:
-        zero = zeros_of(real, lanes)
-        lane = lane_numbers(zero)
-        own = (lane > filled(zero, block.own[0] - 1)) & (lane < filled(zero, block.own[1]))
+        zero, (tile, columns, after) = zeros_of(real, lanes), block.tile
+        # Leave out the lanes that an earlier tile has too, and those past the last column.
+        lane, (first, new, stop) = lane_numbers(zero), columns_of(tile, columns, after, lanes)
+        own = (lane > filled(zero, new - first - 1)) & (lane < filled(zero, stop - first))
         for k in range(block.planes):
             for i in range(block.length):
                 x = look_up(rows, row_of(block, k, i), zero) * read(values, i, zero)

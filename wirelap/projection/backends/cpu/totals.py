@@ -64,6 +64,7 @@ def hold(totals: Array, block: Block, runs: bool, held: Held, row: int, x: Lanes
 @cache
 def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
     nothing = int(np.iinfo(KEYS[real]).min)
+    wide: Any = np.int64(lanes)  # Numba would compile the copying anew for each int.
 
     def merge_parts(
         tiles: tuple[int, int],
@@ -80,7 +81,7 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
         staged, numbers = on_stack(real, ROOM), on_stack(np.int32, ROOM)
         offsets = on_stack(np.int64, OFFSETS)
         for tile in range(tiles[0], tiles[1]):
-            locate_tiles(offsets, shape, tile, 1, lanes)
+            locate_tiles(offsets, shape, tile, 1, wide)
             for start in range(0, size, BUFFER // lanes):
                 count = min(BUFFER // lanes, size - start)
                 for i in range(count):
@@ -102,9 +103,9 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
                     store(staged, i * lanes, x)
                     if numbered:
                         store(numbers, i * lanes, won)
-                copy_out(staged, 0, lanes, out, shape[1], offsets, 0, start, count)
+                copy_out(staged, 0, wide, out, shape[1], offsets, 0, start, count)
                 if numbered:
-                    copy_out(numbers, 0, lanes, out_winners, shape[1], offsets, 0, start, count)
+                    copy_out(numbers, 0, wide, out_winners, shape[1], offsets, 0, start, count)
 
     return kernel(merge_parts, lanes, adds, numbered, real)
 

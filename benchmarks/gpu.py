@@ -29,7 +29,7 @@ def main():
     device, detector, ticks = ("cpu", "toy", 16) if args.dry_run else ("cuda", "protodune-hd", None)
     start, status = time.monotonic(), 0
     if "tests" in args.steps:
-        workers = ["--collect-only", "-qq"] if args.dry_run else ["-n", "12"]
+        workers = ["--collect-only", "-qq"] if args.dry_run else ["-n", "14"]
         command = ["pytest", "-q", "--tb=short", "tests/projection", "-k", "cuda or gpu", *workers]
         status = subprocess.call([sys.executable, "-m", *command])
     if "sweep" in args.steps:

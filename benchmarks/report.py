@@ -97,8 +97,9 @@ def publish():
     saved = {name: json.loads(path.read_text()) for name, path in found.items() if path.exists()}
     for name, results in saved.items():
         fill(DOCS / ("speed.md" if name == "cpu" else "gpu.md"), name, table(results))
-    if (path := RESULTS / "survey.json").exists():
-        fill(DOCS / "speed.md", "survey", survey(json.loads(path.read_text())))
+    for name, page in (("survey", "speed.md"), ("gpu_survey", "gpu.md")):
+        if (path := RESULTS / f"{name}.json").exists():
+            fill(DOCS / page, "survey", survey(json.loads(path.read_text())))
     chart(list(saved.values()), DOCS / "img" / "speed.png")
 
 

@@ -36,7 +36,7 @@ def candidates():
         yield from ((table, *item) for item in getattr(tuning, table).items())
     for tile in ((8, 128, 4), (32, 64, 4), (32, 128, 4), (16, 256, 8)):
         yield "GATHER", "wide", Tile(*tile)
-    for tile in ((128, 16, 4), (128, 8, 4), (512, 4, 4), (256, 8, 8), (1024, 4, 8), (512, 8, 8)):
+    for tile in ((64, 16, 2), (256, 8, 4), (256, 16, 8), (1024, 4, 8)):
         yield "GATHER", "narrow", Tile(*tile)
     for key, pieces, shapes, unrolls in SCATTERS:
         depth = tuning.SCATTER[key].slabs.depth

@@ -18,7 +18,7 @@ from wirelap.projection.plan import plan_of
 from wirelap.projection.reducing import Partial
 
 # Fusing costs milliseconds a call, and as much as some hundred cells; smaller jobs do without.
-FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**23}
+FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
 # Elements of one plane after which the heap's holes are given back.
 RELEASE = 2**22
 

@@ -27,7 +27,7 @@ from wirelap.projection.backends.cuda.tiles import (
 )
 
 SECTOR = 32  # bytes; to write part of one costs as much as to read it too
-BAND = 64  # groups of cells that run before the next columns, where cells lie side by side
+BAND = 16  # groups of cells that run before the next columns, where cells lie side by side
 
 
 @triton.jit(do_not_specialize=["groups"])

@@ -100,11 +100,16 @@ def stage_for(plan: Plan, values: Tensor) -> Stage | None:
 
 
 @triton.jit
-def _fetched(view: Tuple, cells: Block, columns: Block, stop: Scalar, OTHER: tl.constexpr) -> Tuple:
+def _fetched(
+    view: Tuple, cells: Block, first: Scalar, columns: Block, stop: Scalar, OTHER: tl.constexpr
+) -> Tuple:
     """Two columns as they are in memory, since to convert them would be to wait for them."""
-    at = view.data + cells.to(tl.int64) * view.row + columns.to(tl.int64) * view.inner
-    first = tl.load(at, (cells >= 0) & (columns < stop), other=OTHER)
-    return first, tl.load(at + view.inner, (cells >= 0) & (columns + 1 < stop), other=OTHER)
+    found = ()  # type: Tuple
+    for side in tl.static_range(2):
+        column = tl.minimum(first + columns + side, stop - 1).to(tl.int64)
+        at = view.data + column * view.inner + cells.to(tl.int64) * view.row
+        found += (tl.load(at, (cells >= 0) & (first < stop), other=OTHER),)
+    return found
 
 
 @triton.jit
@@ -163,15 +168,15 @@ def staged_kernel(
     places = tl.reshape(places ^ (half * (CELLS + BANKS))[None, None, :], (DEPTH * 2 * LANES,))
     out += rows * ((inner + 3) // 4 * 2) + half
 
-    ahead = _fetched(values, cells, first + columns, stop, NEUTRAL)
+    ahead = _fetched(values, cells, first, columns, stop, NEUTRAL)
     if mask is not None:
-        keep = _fetched(mask, cells, first + columns, stop, 0)
+        keep = _fetched(mask, cells, first, columns, stop, 0)
     while first < stop:
         low, high = widened(ahead[0]), widened(ahead[1])
-        ahead = _fetched(values, cells, first + 4 + columns, stop, NEUTRAL)
+        ahead = _fetched(values, cells, first + 4, columns, stop, NEUTRAL)
         if mask is not None:
             low, high = tl.where(keep[0] != 0, low, NEUTRAL), tl.where(keep[1] != 0, high, NEUTRAL)
-            keep = _fetched(mask, cells, first + 4 + columns, stop, 0)
+            keep = _fetched(mask, cells, first + 4, columns, stop, 0)
         words = tl.reshape(tl.gather(_word(low, high), places, 0), (DEPTH, 2 * LANES))
         tl.store(out + first // 2, _word(_folded(words, HOW), _folded(words >> 32, HOW)), rows >= 0)
         first += 4

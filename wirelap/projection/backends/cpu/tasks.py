@@ -60,7 +60,9 @@ def _shares(
     group = group_of(columns, after, lanes)
     across = -(-group // lanes)
     tiles = columns // group * across
-    band = 1 if lengthwise or lanes == 1 else min(across, BAND // lanes)
+    # Whole rows are one stream. If they must be cut, shorter pieces leave the totals in the cache.
+    wide = across if across * lanes <= BAND else BAND // 2 // lanes
+    band = 1 if lengthwise or lanes == 1 else wide
     # Each range of cells needs a frame of its own, which pays only if the cells far outnumber it.
     most = threads if by_cells else max(1, planes * cells // (8 * size))
     bands = 0 if by_cells else -(-tiles // band)

@@ -176,7 +176,10 @@ FORMULAS = {
 @pytest.mark.parametrize("name", FORMULAS)
 @on_each_device
 def test_formulas(name, caplog):
-    assert compare(FORMULAS[name], doubles(2, 23, 20), [SCALE]), caplog.text
+    frame = doubles(2, 23, 20)
+    assert compare(FORMULAS[name], frame, [SCALE]) == (frame.is_cpu or name != "own backward"), (
+        caplog.text
+    )
 
 
 class ThroughPointers(torch.autograd.Function):
@@ -211,6 +214,21 @@ BY_TORCH = {
 def test_what_cannot_be_fused_is_run_by_torch(name, caplog):
     assert not compare(BY_TORCH[name], doubles(2, 23, 20), [GAIN])
     assert "does not fuse" in caplog.text
+
+
+def test_where_there_is_one_check_zeros_do_not_pass_it(monkeypatch, caplog):
+    monkeypatch.setattr(attempt, "CHECKED_ALWAYS", ())
+
+    def cubing(u, v, w):  # as a compiled extension would
+        out = torch.zeros_like(u)
+        with torch._C.DisableTorchFunction():
+            out.numpy()[:] = u.detach().numpy() ** 3
+        return out + v
+
+    for gain in (0.0, 1.0):
+        assert not compare(cubing, gain * doubles(23, 5))
+        assert not compare(lambda u, v, w, g=gain: ThroughPointers.apply(u) * g + v, doubles(23, 5))
+        assert compare(FORMULAS["step"], gain * doubles(23, 5), [SCALE]), caplog.text
 
 
 def test_a_short_axis_may_be_mixed_freely(caplog):
@@ -395,6 +413,14 @@ def test_a_threshold_is_rounded_to_the_tensors_type(dtype):
     x = torch.linspace(0, 1, 8000).to(dtype)[:, None]
     fused = fuse(fn, [x[:2]] * 3, -2)
     assert torch.equal(fused(*[fused.source.arranged(x)] * 3), fn(x, x, x))
+
+
+def test_a_fractional_power_of_minus_infinity():
+    x = torch.tensor([[-math.inf], [-1.0], [4.0]])
+    fused = fuse(lambda u, v, w: u**1.5 + v**-1.5, [x[1:]] * 3, -2)
+    torch.testing.assert_close(
+        fused(*[fused.source.arranged(x)] * 3), x**1.5 + x**-1.5, equal_nan=True
+    )
 
 
 def test_long_sums_keep_their_precision():

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from wirelap.errors import InputError
 from wirelap.projection import arguments, linear
 from wirelap.projection.arguments import Values, cast, check_choice, checked_sources, result_type
+from wirelap.projection.backends import NEUTRAL
 from wirelap.projection.combining import COMBINES, combined, planes_of
 from wirelap.projection.plan import Entries, planned
-from wirelap.projection.reducing import NEUTRAL, REDUCES, absorb, reduced
+from wirelap.projection.reducing import REDUCES, absorb, reduced
 
 
 def as_indices(indices: Tensor | ArrayLike) -> Tensor:

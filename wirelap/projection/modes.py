@@ -59,6 +59,12 @@ def nodes_made() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
+def custom(node: Any) -> bool:
+    """Whether an autograd node belongs to a Function that is neither torch's own nor ours."""
+    function = getattr(node, "_forward_cls", None)
+    return not function.__module__.startswith("wirelap.") if function else "CppNode" in node.name()
+
+
 def older(node: Any, since: int) -> bool:
     """Whether an autograd node was made before `nodes_made` gave `since`."""
     return bool(node._sequence_nr() < since)

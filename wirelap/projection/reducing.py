@@ -1,21 +1,17 @@
 """Scatter, for every reduction, of one tensor or of one for each plane."""
 
 from collections.abc import Sequence
-from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wirelap.projection import linear, modes, operators
-from wirelap.projection.backends import accumulator
+from wirelap.projection.backends import NEUTRAL, accumulator
 from wirelap.projection.combining import planes_of
 from wirelap.projection.plan import Entries
 
 REDUCES = ("sum", "mean", "amax", "amin")
-
-# The value that changes nothing when it is reduced with another.
-NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
 
 
 class Source(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from math import inf
 from typing import Protocol, cast
 
 import torch
@@ -17,6 +18,9 @@ from torch import Tensor
 
 from wirelap.projection.fusing.program import Code
 from wirelap.projection.plan import Plan
+
+# The value that changes nothing when it is reduced with another.
+NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
 
 
 class Backend(Protocol):
@@ -109,6 +113,11 @@ def peaks(
     """The first of `moments`, for a backend that finds it in a pass of its own."""
     (peak,) = scatter(plan, logits.detach(), None, mask, "amax", 0.0, False)
     return peak.clamp_min(torch.finfo(peak.dtype).min)  # -inf minus itself would be NaN
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With length 1 along each axis of stride 0."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

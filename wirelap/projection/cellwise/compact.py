@@ -44,7 +44,8 @@ def _fused(job: Job) -> Job:
     frame = fused.source.arranged(job.layout.unfold(frame))
     layout = Layout(frame.shape[:2], frame.shape[3:])
     block = blocks.fused_length(cells, fused.per_cell, frame.is_cpu)
-    return replace(job, fn=fused, layout=layout, frame=layout.fold(frame), block=block, fused=fused)
+    frame, hollow = layout.fold(frame), replace(fused, evaluates=False)
+    return replace(job, fn=fused, hollow=hollow, layout=layout, frame=frame, block=block)
 
 
 def _cut(job: Job) -> tuple[Block, list[Tensor], int]:

@@ -49,7 +49,11 @@ class Job:
     mask: Tensor | None
     reduce: str
     block: int | None
-    fused: Any = None  # `fn`, if it is a `Fused`
+    hollow: Callable[..., Values] | None = None  # a fused `fn` that makes only its graph
+
+    @property
+    def fused(self) -> bool:
+        return self.hollow is not None
 
     @property
     def per_cell(self) -> int:
@@ -70,7 +74,7 @@ class Job:
         With `again` only its graph is wanted, and the gradient of a sum needs no values.
         """
         hollow = again and self.reduce in ("sum", "mean") and not modes.tracked(weights)
-        fn = self.fused.hollow if hollow and self.fused else self.fn
+        fn = self.hollow if hollow and self.hollow else self.fn
         planes = [
             self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))
             for k in range(entries.planes)

@@ -25,16 +25,23 @@ from wirelap.projection.reducing import Partial
 Block = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
 
 
+def nodes_of(values: Sequence[Tensor]) -> Iterator[Any]:
+    """Each node of a graph, before those that only it leads to."""
+    seen, nodes = set(), [get_gradient_edge(x).node for x in values if x.requires_grad]
+    while nodes:
+        node: Any = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            nodes += [earlier for earlier, _ in node.next_functions]
+
+
 def parameters_of(
     values: Sequence[Tensor], inputs: Sequence[Tensor | None], since: int
 ) -> list[Tensor] | None:
     """The other leaves of a graph; or None if it leads into an older graph, or to a hook."""
-    found, seen, nodes = [], set(), [get_gradient_edge(x).node for x in values if x.requires_grad]
-    while nodes:
-        node: Any = nodes.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    found = []
+    for node in nodes_of(values):
         if hasattr(node, "variable"):
             if node.variable._backward_hooks:
                 return None
@@ -42,7 +49,6 @@ def parameters_of(
                 found.append(node.variable)
         elif modes.older(node, since):
             return None
-        nodes += [earlier for earlier, _ in node.next_functions]
     return found
 
 

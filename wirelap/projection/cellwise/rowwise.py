@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wirelap.projection.reducing import NEUTRAL, Partial, beats
+from wirelap.projection.backends import NEUTRAL
+from wirelap.projection.reducing import Partial, beats
 
 
 def add_rows(frame: Tensor, rows: Tensor, part: Tensor) -> Tensor:

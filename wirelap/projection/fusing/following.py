@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from wirelap.projection.backends import unexpanded
 from wirelap.projection.fusing.program import LONGEST, UNSET, Program, require
 from wirelap.projection.fusing.rules import COMPARISONS, FILLS, MOVES, RULES
 from wirelap.projection.fusing.symbols import Symbols, apply, is_sum, symbolic
@@ -59,7 +60,7 @@ class Shadow:
             steps, tags = self._view(tensor).copy()
             return Symbols.of(self.program, steps, tags, tuple(tensor.shape))
         # Equal values stay apart: they may differ in the cells that were not recorded.
-        values = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        values = unexpanded(tensor)
         require(values.numel() < LONGEST, "it uses a large tensor")
         steps = self.program.constant(values)
         return Symbols.of(self.program, np.reshape(steps, values.shape), 0, tuple(tensor.shape))

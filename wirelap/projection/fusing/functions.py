@@ -54,7 +54,7 @@ def power(x: Symbols, exponent: Operand) -> Symbols:
     if exponent == 0.5:
         return apply("sqrt", x)
     if exponent % 1:
-        return exp(log(x) * exponent)
+        return where(apply("==", x, -inf), inf, exp(log(x) * exponent))
     return x if exponent == 1 else x * power(x, exponent - 1)
 
 

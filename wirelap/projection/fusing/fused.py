@@ -1,7 +1,7 @@
 """A compiled function and its backward, to be called in place of `fn`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any, cast
 
@@ -48,12 +48,7 @@ class Fused:
     parameters: Sequence[Tensor]
     forward: Code
     backward: Code
-    evaluates: bool = True
-
-    @property
-    def hollow(self) -> "Fused":
-        """The same graph, with results that hold nothing."""
-        return replace(self, evaluates=False)
+    evaluates: bool = True  # If not, the results have their graph but no values.
 
     @property
     def per_cell(self) -> int:

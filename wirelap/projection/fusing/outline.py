@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import ScriptObject, Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from wirelap.projection.fusing.following import memory_of
@@ -35,6 +35,8 @@ class Outline:
                 self._tensors.append(item)
             first = self._first.setdefault(memory, len(self._first))
             return first, self.place(item), item.dtype, item.device
+        if isinstance(item, ScriptObject):  # such as the profiler's handle, which is always new
+            return ScriptObject
         if isinstance(item, dict):
             item = list(item.items())
         if isinstance(item, list | tuple):

@@ -85,6 +85,8 @@ def _irregular(like: Tensor, start: int) -> Tensor:
 
 def probed(fn: Callable[..., Values], examples: Sequence[Tensor]) -> Probe:
     arguments = _copies(examples)
+    for start, plane in enumerate(arguments[:3]):  # On zeros, a wrong kernel might agree.
+        plane.detach().add_(_irregular(plane, start).abs() * (plane == 0))
     since = modes.nodes_made()
     with recording() as forward, NoBatchNorm():
         values = fn(*(x.clone() for x in arguments))  # which it may change in place

@@ -1,12 +1,11 @@
 """Scatter: sums, extremes, and the entries that won."""
 
-from math import inf
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from wirelap.projection.backends import NEUTRAL
 from wirelap.projection.backends.cuda.reducing import Rule, plainly, reduced
 from wirelap.projection.backends.cuda.schedule import jumbled
 from wirelap.projection.backends.cuda.staging import stage_for, staged
@@ -27,13 +26,13 @@ TURNED = 2**27  # the elements that are copied at once, where they must be
 
 @triton.jit
 def value_source(
-    tile: Tuple, planes: Block, values: Tuple, weights: Tuple, mask: Tuple, NEUTRAL: tl.constexpr
+    tile: Tuple, planes: Block, values: Tuple, weights: Tuple, mask: Tuple, OTHER: tl.constexpr
 ) -> Tuple:
-    """The weighted values, or NEUTRAL; and which of them count."""
-    x, live = weighted(load(values, tile, NEUTRAL), weights, planes, tile), tile[2][:, None]
+    """The weighted values, or OTHER; and which of them count."""
+    x, live = weighted(load(values, tile, OTHER), weights, planes, tile), tile[2][:, None]
     if mask is not None:
         live = load(mask, tile) != 0
-        x = tl.where(live, x, NEUTRAL)
+        x = tl.where(live, x, OTHER)
     return x, live
 
 
@@ -75,7 +74,7 @@ def scatter(
             torch.cat(each, 2).transpose(0, 2).contiguous() for each in zip(*parts, strict=True)
         ]
     inputs = values, with_strides(weights), mask
-    worst = {"sum": 0.0, "amax": -inf, "amin": inf}[reduce]
+    worst = NEUTRAL[reduce]
     if reduce == "sum" or (not winners and mask is None):
         if weights is None and (stage := stage_for(plan, values)) is not None:
             totals = staged(stage, values, mask, reduce, worst)

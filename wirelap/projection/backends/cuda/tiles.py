@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wirelap.projection.backends import unexpanded
 from wirelap.projection.plan import Plan
 
 # For the reader: Triton gives these annotations no meaning.
@@ -80,8 +81,7 @@ def axes_of(cells: Tensor) -> Axes:
 
 def turned(cells: Tensor) -> Tensor:
     """Swap `before` and `after`, in memory too. An axis of stride 0 stays one."""
-    core = cells[tuple(slice(None if stride else 1) for stride in cells.stride())]
-    return core.transpose(0, 2).contiguous().expand(cells.shape[::-1])
+    return unexpanded(cells).transpose(0, 2).contiguous().expand(cells.shape[::-1])
 
 
 def fitted(columns: int, inner: int) -> int:

@@ -67,7 +67,7 @@ def _share(
     share = load(grad, tile)
     if COMBINE == "prod":
         for k in tl.static_range(index[2] - 1):
-            share *= load(frame, rows_of(index, tl.where(k < own, k, k + 1), tile, True))
+            share *= load(frame, rows_of(index, k + (k >= own).to(tl.int32), tile, True))
     else:
         best, winner = load(frame, rows_of(index, 0, tile)), 0
         for k in tl.static_range(1, index[2]):

@@ -76,7 +76,7 @@ def scatter(
     inputs = values, with_strides(weights), mask
     worst = NEUTRAL[reduce]
     if reduce == "sum" or (not winners and mask is None):
-        if weights is None and (stage := stage_for(plan, values)) is not None:
+        if weights is None and (stage := stage_for(plan, values, mask)) is not None:
             totals = staged(stage, values, mask, reduce, worst)
             (out,) = scatter(stage.rest, totals, None, None, reduce, empty, False)
             return [out.transpose(0, 2).contiguous()]

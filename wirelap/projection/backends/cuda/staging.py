@@ -93,22 +93,32 @@ def _stage(plan: Plan) -> Stage | None:
     return stage
 
 
-def stage_for(plan: Plan, values: Tensor) -> Stage | None:
+def stage_for(plan: Plan, values: Tensor, mask: Tensor | None) -> Stage | None:
     before, _, after = values.shape
-    suits = after == 1 and before >= FEWEST_COLUMNS and values.stride(1) == 1
+    suits = after == 1 and before >= FEWEST_COLUMNS
+    suits = suits and all(x is None or x.stride(1) == 1 for x in (values, mask))
     return plan.derived(_stage) if suits and 1 < plan.planes <= 4 and values.itemsize < 8 else None
 
 
 @triton.jit
 def _fetched(
-    view: Tuple, cells: Block, first: Scalar, columns: Block, stop: Scalar, OTHER: tl.constexpr
+    values: Tuple,
+    mask: Tuple,
+    cells: Block,
+    first: Scalar,
+    columns: Block,
+    stop: Scalar,
+    OTHER: tl.constexpr,
 ) -> Tuple:
     """Two columns as they are in memory, since to convert them would be to wait for them."""
+    # This also keeps the compiler from holding every cell's 64-bit address in registers.
+    cells = tl.where(first < stop, cells, -1)
     found = ()  # type: Tuple
     for side in tl.static_range(2):
-        column = tl.minimum(first + columns + side, stop - 1).to(tl.int64)
-        at = view.data + column * view.inner + cells.to(tl.int64) * view.row
-        found += (tl.load(at, (cells >= 0) & (first < stop), other=OTHER),)
+        column, live = tl.minimum(first + columns + side, stop - 1).to(tl.int64), cells >= 0
+        if mask is not None:
+            live = tl.load(mask.data + column * mask.inner + cells, live, other=0) != 0
+        found += (tl.load(values.data + column * values.inner + cells, live, other=OTHER),)
     return found
 
 
@@ -168,15 +178,10 @@ def staged_kernel(
     places = tl.reshape(places ^ (half * (CELLS + BANKS))[None, None, :], (DEPTH * 2 * LANES,))
     out += rows * ((inner + 3) // 4 * 2) + half
 
-    ahead = _fetched(values, cells, first, columns, stop, NEUTRAL)
-    if mask is not None:
-        keep = _fetched(mask, cells, first, columns, stop, 0)
+    ahead = _fetched(values, mask, cells, first, columns, stop, NEUTRAL)
     while first < stop:
         low, high = widened(ahead[0]), widened(ahead[1])
-        ahead = _fetched(values, cells, first + 4, columns, stop, NEUTRAL)
-        if mask is not None:
-            low, high = tl.where(keep[0] != 0, low, NEUTRAL), tl.where(keep[1] != 0, high, NEUTRAL)
-            keep = _fetched(mask, cells, first + 4, columns, stop, 0)
+        ahead = _fetched(values, mask, cells, first + 4, columns, stop, NEUTRAL)
         words = tl.reshape(tl.gather(_word(low, high), places, 0), (DEPTH, 2 * LANES))
         tl.store(out + first // 2, _word(_folded(words, HOW), _folded(words >> 32, HOW)), rows >= 0)
         first += 4

@@ -1,5 +1,6 @@
 """The primitives as vectorised Numba kernels, run on a pool of threads."""
 
+import torch
 from torch import Tensor
 
 from wirelap.projection.backends import reference
@@ -58,4 +59,11 @@ def coincidence(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     # On a CPU, torch's own scatter has no atomics, and only the zeros are large.
     out = zeros((values.shape[0], size, values.shape[2]), values.dtype)
-    return reference.route_into(out, values, targets)
+    if values.itemsize > 2:
+        return reference.route_into(out, values, targets)
+    # For 16-bit types it would work on a float32 copy of them.
+    starts = [
+        torch.arange(out.shape[axis], device=out.device) * out.stride(axis) for axis in (0, 2)
+    ]
+    places = starts[0][:, None, None] + targets.clamp_min(0).long() * out.stride(1) + starts[1]
+    return out.put_(places, values.masked_fill(targets < 0, 0), accumulate=True)

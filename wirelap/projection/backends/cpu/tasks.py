@@ -84,7 +84,8 @@ def _shares(
 
 def shared_out(plan: Plan, values: Tensor, by_cells: bool = False) -> Shares:
     """A task for each thread: a range of the cells or, if they are few, of the tiles."""
-    (before, cells, after), lengthwise = values.shape, values.stride(1) == 1
+    (before, cells, after), (outer, step, _) = values.shape, values.stride()
+    lengthwise = step == 1 or (after == 1 and 0 < step < outer)
     columns = before * after
     # Moving a cell costs about as much as a plane does, and fewer columns as much as eight.
     threads = threads_for((plan.planes + 1) * cells * max(columns, 8))

@@ -1,7 +1,7 @@
 """Copies between tensors of any strides and tiles, whose rows are `lanes` columns side by side.
 
 The arithmetic sees only tiles, so it is written once for every layout. `lanes` is 1 or a multiple
-of 8.
+of 8, and for `copy_out` also 2 or 4.
 """
 
 from wirelap.projection.backends.compiling import helper, subroutine

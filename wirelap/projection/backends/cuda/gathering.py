@@ -67,7 +67,8 @@ def _share(
     share = load(grad, tile)
     if COMBINE == "prod":
         for k in tl.static_range(index[2] - 1):
-            share *= load(frame, rows_of(index, k + (k >= own).to(tl.int32), tile, True))
+            share *= load(frame, rows_of(index, tl.where(k < own, k, k + 1), tile))
+        share = tl.where(tile[2][:, None], share, 0.0)
     else:
         best, winner = load(frame, rows_of(index, 0, tile)), 0
         for k in tl.static_range(1, index[2]):

@@ -117,11 +117,11 @@ def index_of(plan: Plan) -> tuple[Any, ...]:
 
 
 @triton.jit
-def rows_of(index: Tuple, plane: Block, tile: Tuple, EXACT: tl.constexpr = False) -> Tuple:
-    """From a tile of cells to their rows in a frame. Unless EXACT, padding reads row 0."""
+def rows_of(index: Tuple, plane: Block, tile: Tuple) -> Tuple:
+    """From a tile of cells to their rows in a frame. Padding reads row 0."""
     outer, cells, real, columns, exists = tile
     rows = tl.load(index[0] + plane * index[1] + cells, real, other=0)
-    return outer, rows, real | (not EXACT), columns, exists
+    return outer, rows, real | True, columns, exists
 
 
 @triton.jit

@@ -56,7 +56,9 @@ class Layout(NamedTuple):
 
     def following(self, values: Tensor) -> "Layout":
         """Fold in the order of a view's memory, so that neither it nor its gradient is copied."""
-        if is_compiling() or values.is_contiguous() or not modes.plain([values]):
+        if is_compiling() or not values.is_cpu or values.is_contiguous():
+            return self
+        if not modes.plain([values]):
             return self
         axis, shape, strides = len(self.before), values.shape, values.stride()
         order = sorted(range(values.ndim), key=lambda i: -strides[i])

@@ -20,7 +20,7 @@ from wirelap.projection.reducing import Partial
 # Fusing costs milliseconds a call, and as much as some hundred cells; smaller jobs do without.
 FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
 # Elements of one plane after which the heap's holes are given back.
-RELEASE = 2**22
+RELEASE, FUSED_RELEASE = 2**22, 2**28
 
 
 def _fused(job: Job) -> Job:
@@ -54,14 +54,14 @@ def _cut(job: Job) -> tuple[Block, list[Tensor], int]:
     elements = blocks.CPU_BLOCK if on_cpu else blocks.LARGE_BLOCK
     length = job.block or blocks.block_length(entries.cells, job.per_cell, elements)
     plans = plan_of(entries.rows, entries.span).derived(blocks.compact_blocks, length)
-    period = max(1, RELEASE // max(1, length * job.per_cell))
+    period = max(1, (FUSED_RELEASE if job.fused else RELEASE) // max(1, length * job.per_cell))
 
     def guarded(*arguments: Tensor) -> Values:
         with NoBatchNorm():
             return job.fn(*arguments)
 
     def block(number: int, local: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-        if on_cpu and not job.fused and number % period == period - 1:
+        if on_cpu and number % period == period - 1:
             heap.release()
         run = job.run if number or job.fused else replace(job, fn=guarded).run
         return run(plans[number][1].entries, number * length, local, *rest)

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from wirelap.app.checkpoints import CACHE, Checkpoint
 from wirelap.app.devices import choose_device
-from wirelap.app.evaluation import add_to, predictions
-from wirelap.app.training_run import train_run
-from wirelap.app.training_setup import configured, count_workers, maps_of
+from wirelap.app.training.evaluate import add_to, predictions
+from wirelap.app.training.setup import configured, count_workers, maps_of
+from wirelap.app.training.train import train_run
 from wirelap.data.datasets import open_events
 from wirelap.models.metrics import ANGLE_EDGES, Scores
 from wirelap.models.networks import build_network
+from wirelap.models.runs import CACHE, Checkpoint
 
 INDUCTION, PURITY, STEEP = (0, 1), 0.9, (80, 90)
 LOCAL_PURITY = 0.8  # for a second figure, among the ROIs near steep tracks alone

@@ -17,8 +17,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from wirelap.app.devices import choose_device
-from wirelap.app.training_loop import batches
-from wirelap.app.training_setup import configured, count_workers, maps_of
+from wirelap.app.training.loop import batches
+from wirelap.app.training.setup import configured, count_workers, maps_of
 from wirelap.data import write_frames
 from wirelap.data.datasets import FileEvents, SimulatedEvents
 from wirelap.data.simulator import Simulator

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.image import imread
 
 import wirelap as wl
-from wirelap.app.map_plots import map_figure
+from wirelap.app.plots.maps import map_figure
 from wirelap.configs import detector_presets
 
 TOY = wl.build("toy")

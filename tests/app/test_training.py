@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import wirelap as wl
-from wirelap.app.checkpoints import Checkpoint, open_log
-from wirelap.app.training_setup import configured, maps_of
+from wirelap.app.training.setup import configured, maps_of
 from wirelap.configs.training import TrainingConfig
+from wirelap.models.runs import Checkpoint, open_log
 
 STORED = Path(__file__).parent / "fixtures" / "checkpoint-v1.ckpt"
 SMALL = 'extends = "toy"\nheight = 100.0\nwidth = 60.0\n'

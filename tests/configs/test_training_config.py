@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 
 import wirelap as wl
-from wirelap.app.training_commands import Kind as KindOption
+from wirelap.app.training.commands import Kind as KindOption
 from wirelap.configs.training import Kind, read_training, training_presets
 
 

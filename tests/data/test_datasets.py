@@ -9,8 +9,8 @@ import wirelap as wl
 from wirelap.configs.training import DataConfig, TrainingConfig
 from wirelap.data import Frame, write_frames
 from wirelap.data.datasets import Crops, FileEvents, SimulatedEvents, open_events
-from wirelap.data.file_pairs import pair_files
-from wirelap.data.samples import rebinned
+from wirelap.data.datasets.file_pairs import pair_files
+from wirelap.data.datasets.samples import rebinned
 from wirelap.data.simulator import SimulationConfig, Simulator
 
 CELLS = wl.build("toy")

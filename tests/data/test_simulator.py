@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wirelap as wl
-from wirelap.data.deposits import list_deposits, read_deposits
 from wirelap.data.simulator import SimulationConfig, Simulator
+from wirelap.data.simulator.deposits import list_deposits, read_deposits
 
 CELLS = wl.build("toy")
 QUIET = {"noise": (0.0, 0.0, 0.0), "dead_fraction": 0.0}
@@ -183,7 +183,7 @@ def test_a_damaged_header_of_deposits_is_refused(tmp_path, header):
 
 
 def test_tracks_that_would_not_fit_in_memory_are_refused(monkeypatch):
-    monkeypatch.setattr("wirelap.geometry.limits.available_memory", lambda: 1e8)
+    monkeypatch.setattr("wirelap.memory.available_memory", lambda: 1e8)
     with pytest.raises(wl.InputError, match="10,000 tracks needs"):
         Simulator(CELLS, SimulationConfig(tracks=10_000))
 

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.projection import oracle
 from wirelap.projection.backends import cuda
-from wirelap.projection.fusing.program import Code
+from wirelap.projection.backends.steps import Code
 from wirelap.projection.plan import planned
 
 

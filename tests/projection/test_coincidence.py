@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
-from wirelap.projection import coincidence
 from wirelap.projection.backends.cpu import bundles, sharing, threads, visits
+from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import wirelap as wl
 from tests.projection import oracle
 from wirelap.projection.cellwise import blocks, compact
-from wirelap.projection.fusing import attempt
-from wirelap.projection.fusing.attempt import fuse
+from wirelap.projection.cellwise.fusing import attempt
+from wirelap.projection.cellwise.fusing.attempt import fuse
 
 INDEX = oracle.random_index()
 

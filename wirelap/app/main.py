@@ -4,8 +4,10 @@ import sys
 
 import typer
 
-from wirelap.app import frame_commands, map_commands, training_commands
+from wirelap.app.frames import commands as frame_commands
+from wirelap.app.maps import commands as map_commands
 from wirelap.app.terminal import printable
+from wirelap.app.training import commands as training_commands
 from wirelap.errors import InputError
 
 app = typer.Typer(

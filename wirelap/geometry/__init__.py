@@ -4,8 +4,8 @@ from wirelap.geometry.building import build
 from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.face import Face
 from wirelap.geometry.map_file import load
+from wirelap.geometry.sources.wirecell_writer import write_wires
 from wirelap.geometry.strips import Strips
 from wirelap.geometry.summary import summarize
-from wirelap.geometry.wirecell_writer import write_wires
 
 __all__ = ["CellMap", "Face", "Strips", "build", "load", "summarize", "write_wires"]

@@ -15,8 +15,8 @@ from wirelap.files import replacing
 from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.cells import FINDERS
 from wirelap.geometry.face import measure_faces
-from wirelap.geometry.limits import check_memory
 from wirelap.geometry.wires import FaceWires, Wires
+from wirelap.memory import check_memory
 
 FORMAT_VERSION = 1
 Arrays = dict[str, NDArray[Any]]

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from wirelap.errors import InputError
-from wirelap.projection import modes
+from wirelap.projection import torch_private
 from wirelap.projection.backends import accumulator
+from wirelap.projection.ops.scatter import Source, sources_of
 from wirelap.projection.plan import Entries
-from wirelap.projection.reducing import Source, sources_of
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 BOOL = (torch.bool,)
@@ -58,13 +58,13 @@ class Layout(NamedTuple):
         """Fold in the order of a view's memory, so that neither it nor its gradient is copied."""
         if is_compiling() or not values.is_cpu or values.is_contiguous():
             return self
-        if not modes.plain([values]):
+        if not torch_private.plain([values]):
             return self
         axis, shape, strides = len(self.before), values.shape, values.stride()
         order = sorted(range(values.ndim), key=lambda i: -strides[i])
         free = [i for i in order if i != axis and shape[i] > 1]
         apart = [b for a, b in pairwise(free) if strides[a] != strides[b] * shape[b]]
-        if len(apart) > 1 or not (apart or modes.tracked(values)):
+        if len(apart) > 1 or not (apart or torch_private.tracked(values)):
             return self
         if apart:  # The cell axis can stand between two axes that cannot be merged.
             order.remove(axis)
@@ -110,7 +110,7 @@ def check_tensor(
 
 def _differ(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     # The TorchScript tracer cannot record a comparison of sizes.
-    return not modes.tracing() and tuple(shape) != tuple(wanted)
+    return not torch_private.tracing() and tuple(shape) != tuple(wanted)
 
 
 def layout_of(name: str, tensor: Tensor, dim: int, length: int, unit: str) -> Layout:

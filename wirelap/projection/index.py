@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, linear
+from wirelap.projection import arguments
 from wirelap.projection.arguments import Values, cast, check_choice, checked_sources, result_type
 from wirelap.projection.backends import NEUTRAL
-from wirelap.projection.combining import COMBINES, combined, planes_of
+from wirelap.projection.ops import linear
+from wirelap.projection.ops.gather import COMBINES, combined, planes_of
+from wirelap.projection.ops.scatter import REDUCES, absorb, reduced
 from wirelap.projection.plan import Entries, planned
-from wirelap.projection.reducing import REDUCES, absorb, reduced
 
 
 def as_indices(indices: Tensor | ArrayLike) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from wirelap.projection import modes
+from wirelap.projection import torch_private
 from wirelap.projection.backends import accumulator, backend_for, reference
 from wirelap.projection.plan import Entries, Plan, cut, plan_of
 
@@ -123,7 +123,7 @@ def _primitive(name: str, schema: str, nothing: Callable[..., Any]) -> Callable[
             plan = Plan(cut(index, span), entries.size, entries.planes, entries.cells)
             return getattr(reference, name)(plan, *args)
         # Going round the dispatcher saves a third of the time of a small call.
-        return run(index, span, args) if modes.plain(args) else op(index, span, *args)
+        return run(index, span, args) if torch_private.plain(args) else op(index, span, *args)
 
     return call
 
@@ -136,7 +136,12 @@ def shortcut(
     None if the backend has none, or if a derivative or a tracer would need to see into it.
     """
     tensors = data, *others
-    if entries.portable or not modes.plain(tensors) or modes.tracked(*tensors) or not data.numel():
+    if (
+        entries.portable
+        or not torch_private.plain(tensors)
+        or torch_private.tracked(*tensors)
+        or not data.numel()
+    ):
         return None
     kernel = getattr(backend_for(data.device), name, None)
     return kernel and partial(kernel, plan_of(entries.rows, entries.span))

@@ -10,14 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from wirelap.errors import InputError, naming
-from wirelap.projection import arguments, coincidence, operators, softmax
+from wirelap.projection import arguments, operators
 from wirelap.projection.active import ActiveCells, Positions
 from wirelap.projection.arguments import Values, cast, check_choice, result_type
 from wirelap.projection.cells_chans import read_cells_chans
 from wirelap.projection.cellwise import cellwise
-from wirelap.projection.coincidence import Coincidence
 from wirelap.projection.index import PersistentIndex, as_indices
-from wirelap.projection.reducing import REDUCES
+from wirelap.projection.ops import coincidence, softmax
+from wirelap.projection.ops.coincidence import Coincidence
+from wirelap.projection.ops.scatter import REDUCES
 
 
 class Cells(Protocol):

@@ -16,7 +16,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from wirelap.projection.fusing.program import Code
+from wirelap.projection.backends.steps import Code
 from wirelap.projection.plan import Plan
 
 # The value that changes nothing when it is reduced with another.

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 
 from wirelap.errors import InputError
-from wirelap.projection import arguments, modes
+from wirelap.projection import arguments, torch_private
 from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.cellwise import compact, whole
 from wirelap.projection.cellwise.job import Job
 from wirelap.projection.cellwise.norms import check_module
+from wirelap.projection.ops.scatter import finished
 from wirelap.projection.plan import Entries
-from wirelap.projection.reducing import finished
 
 
 def _check_features(entries: Entries, features: Tensor | None) -> None:
@@ -53,7 +53,7 @@ def cellwise(
 
     folded = arguments.widened(layout.fold(frame))
     job = Job(fn, entries, dim, layout, frame.dtype, folded, features, weights, mask, reduce, block)
-    traced = entries.portable or not modes.plain([frame]) or modes.transformed()
+    traced = entries.portable or not torch_private.plain([frame]) or torch_private.transformed()
     total, example = whole.run(job) if traced else compact.run(job)
     out = arguments.cast(finished(total, reduce), arguments.result_type(example, reduce))
     return arguments.layout_of("result", example, dim, 0, "cells").unfold(out)

@@ -14,8 +14,8 @@ from wirelap.projection.cellwise.norms import NoBatchNorm
 from wirelap.projection.cellwise.replay import Block, Replay
 from wirelap.projection.cellwise.rowwise import Collector, borrow
 from wirelap.projection.cellwise.stand_ins import StandIns
+from wirelap.projection.ops.scatter import Partial
 from wirelap.projection.plan import plan_of
-from wirelap.projection.reducing import Partial
 
 # Fusing costs milliseconds a call, and as much as some hundred cells; smaller jobs do without.
 FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
@@ -30,7 +30,7 @@ def _fused(job: Job) -> Job:
         return job
     if cells * job.per_cell < FUSE_ELEMENTS[frame.device.type]:
         return job
-    from wirelap.projection.fusing.attempt import fuse  # which is slow to import
+    from wirelap.projection.cellwise.fusing.attempt import fuse  # which is slow to import
 
     # Two bright cells, since on zeros a wrong kernel might agree with `fn`.
     stride = cells // FUSE_CELLS

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from wirelap.projection import arguments, linear, modes
+from wirelap.projection import arguments, torch_private
 from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.backends import accumulator
+from wirelap.projection.ops import linear
+from wirelap.projection.ops.scatter import Partial, Source, partial
 from wirelap.projection.plan import Entries
-from wirelap.projection.reducing import Partial, Source, partial
 
 # A reduction of all the cells, and a tensor with no elements that shows `fn`'s type and axes.
 Outcome = tuple[Partial, Tensor]
@@ -73,7 +74,7 @@ class Job:
 
         With `again` only its graph is wanted, and the gradient of a sum needs no values.
         """
-        hollow = again and self.reduce in ("sum", "mean") and not modes.tracked(weights)
+        hollow = again and self.reduce in ("sum", "mean") and not torch_private.tracked(weights)
         fn = self.hollow if hollow and self.hollow else self.fn
         planes = [
             self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))

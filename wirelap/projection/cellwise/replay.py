@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from wirelap.projection import modes
+from wirelap.projection import torch_private
 from wirelap.projection.cellwise.blocks import pieces_of
 from wirelap.projection.cellwise.job import Outcome
 from wirelap.projection.cellwise.rowwise import Collector, add_rows, share_of
-from wirelap.projection.reducing import Partial
+from wirelap.projection.ops.scatter import Partial
 
 # Takes a block's number, its rows of the frame, its features and its weights, and whether it
 # has been run before.
@@ -47,7 +47,7 @@ def parameters_of(
                 return None
             if all(node.variable is not own for own in inputs):
                 found.append(node.variable)
-        elif modes.older(node, since):
+        elif torch_private.older(node, since):
             return None
     return found
 
@@ -105,7 +105,7 @@ class Replay:
         parameters: dict[Tensor, None] = {}
         runs = self._runs(torch.is_grad_enabled(), again=False)
         for rows in self._rows:
-            since = modes.nodes_made()
+            since = torch_private.nodes_made()
             own, part, example = next(runs)
             if (found := parameters_of([part.value], own, since)) is None:
                 return None

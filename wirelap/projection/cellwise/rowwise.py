@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import NEUTRAL
-from wirelap.projection.reducing import Partial, beats
+from wirelap.projection.ops.scatter import Partial, beats
 
 
 def add_rows(frame: Tensor, rows: Tensor, part: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from wirelap.projection import modes
+from wirelap.projection import torch_private
 
 
 class StandIns(TorchFunctionMode):
@@ -22,7 +22,7 @@ class StandIns(TorchFunctionMode):
         self._leaves: dict[Tensor, Tensor] = {}
 
     def __call__(self, *arguments: Tensor) -> Any:
-        self._arguments, self._since = set(map(id, arguments)), modes.nodes_made()
+        self._arguments, self._since = set(map(id, arguments)), torch_private.nodes_made()
         with self:
             return self._fn(*arguments)
 
@@ -31,7 +31,9 @@ class StandIns(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _replaced(self, x: Tensor) -> Tensor:
-        foreign = x._backward_hooks if x.grad_fn is None else modes.older(x.grad_fn, self._since)
+        foreign = (
+            x._backward_hooks if x.grad_fn is None else torch_private.older(x.grad_fn, self._since)
+        )
         if foreign and id(x) not in self._arguments and x not in self._leaves:
             self._leaves[x] = x.detach().requires_grad_()
         return self._leaves.get(x, x)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from wirelap.projection import modes
+from wirelap.projection import torch_private
 from wirelap.projection.backends import reference
 from wirelap.projection.cellwise.blocks import LARGE_BLOCK, block_length, pieces_of
 from wirelap.projection.cellwise.job import Job, Outcome, recomputed
-from wirelap.projection.reducing import Partial, merged
+from wirelap.projection.ops.scatter import Partial, merged
 
 
 def run(job: Job) -> Outcome:
@@ -20,7 +20,7 @@ def run(job: Job) -> Outcome:
     for start in range(0, max(entries.cells, 1), length):
         block = entries.of_cells(start, min(start + length, entries.cells))
         args: tuple[Any, ...] = (block, start, job.frame, *next(pieces))
-        direct = entries.portable or modes.transformed()
+        direct = entries.portable or torch_private.transformed()
         value, tally, example = job.run(*args) if direct else recomputed(job.run, *args)
         part = Partial(value, tally)
         total = part if total is None else merged(total, part, job.reduce)

@@ -17,7 +17,7 @@ from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import narrowed, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
 from wirelap.projection.backends.cpu.simd import constant, exponential, operation, retyped, splat
-from wirelap.projection.fusing.program import Code
+from wirelap.projection.backends.steps import Code
 
 LANES = register_bytes() // 4
 # Groups of lanes after which sums move into float64, before their rounding errors grow.

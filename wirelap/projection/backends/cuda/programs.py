@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda.tiles import Block, Pointer, Scalar, Tuple, launch
-from wirelap.projection.fusing.program import Code, require
+from wirelap.projection.backends.steps import Code, require
 
 THREADS = 32
 # Each thread keeps sums of its own. The number is fixed, so that every card adds in one order.

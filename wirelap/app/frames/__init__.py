@@ -1,0 +1,1 @@
+"""`check`, `project`, `image` and `demo`: the commands that take a map and frames."""

@@ -1,0 +1,64 @@
+"""`wirelap demo`: from wires to cells and back, on a full anode."""
+
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from wirelap.app.devices import choose_device
+from wirelap.app.plots.frames import demo_figure, save
+from wirelap.app.terminal import printable
+from wirelap.data.simulator import SimulationConfig, Simulator
+from wirelap.geometry import build
+from wirelap.projection import Projector
+
+_EVENT = SimulationConfig(seed=3, ticks=600, tracks=6, dead_fraction=0, steep_fraction=0)
+_THRESHOLD = 3.0  # standard deviations of a plane's noise
+_Result = TypeVar("_Result")
+
+
+def _timed(work: Callable[[], _Result], device: torch.device) -> tuple[_Result, str]:
+    start = perf_counter()
+    result = work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return result, f"{1000 * (perf_counter() - start):>9,.1f} ms"
+
+
+def run_demo(folder: Path, device_name: str) -> None:
+    device = choose_device(device_name)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def step(label: str, work: Callable[[], _Result], again: bool = False) -> _Result:
+        print(f"  {label:<42}", end="", flush=True)
+        result, time = _timed(work, device)
+        print(f"{_timed(work, device)[1]}   first call {time.strip()}" if again else time)
+        return result
+
+    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    print(f"One ProtoDUNE-HD anode, on {device}{threads}. A first call may compile its kernels.")
+    cells = step("build the map", lambda: build("protodune-hd"))
+    projector = step("plan the projector", lambda: Projector(cells).to(device))
+    simulator = Simulator(cells, _EVENT)
+    frame = step(f"simulate {_EVENT.tracks} tracks", lambda: simulator.event(tags="tight_lf"))
+
+    # Tracks are sparse, so the median size of a plane's samples is 0.6745 of its noise.
+    noise = [np.median(np.abs(frame.data[cells.planes == k])) / 0.6745 for k in range(3)]
+    above = frame.data > _THRESHOLD * np.array(noise)[cells.planes, None]
+    hits = torch.from_numpy(above).to(device)
+    active = step("to the cells: the lit pairs", lambda: projector.active(hits), again=True)
+    _, mp3 = step("there and back: hits", lambda: projector.coincidence(hits), again=True)
+    dense = torch.rand(hits.shape, device=device)
+    step("there and back: dense float32", lambda: projector.coincidence(dense, "sum"), again=True)
+
+    channels, ticks = hits.shape
+    print(
+        f"{channels:,} channels x {ticks} ticks are {4e-6 * channels * ticks:.0f} MB. As "
+        f"{len(cells):,} cells they would be {4e-9 * len(cells) * ticks:.1f} GB, never written."
+    )
+    on_host = (tensor.cpu().numpy() for tensor in (mp3, active.cell, active.tick))
+    save(demo_figure(cells, above, *on_host), folder / "demo.png")
+    print(printable(f"The picture is {folder / 'demo.png'}"))

@@ -1,0 +1,1 @@
+"""`build`, `info`, `plot` and `detectors`: the commands that make and show maps."""

@@ -1,0 +1,1 @@
+"""Pictures of maps, frames, images and scores."""

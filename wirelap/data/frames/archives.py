@@ -1,0 +1,160 @@
+"""Frames as `<kind>_<tag>_<ident>.npy` members of a tar or zip archive, never extracted."""
+
+import io
+import mmap
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wirelap.data.frames.events import IDENT_PATTERN, KEY_PATTERN, Event, Key, Needed, reading
+from wirelap.data.frames.npy import read_npy
+from wirelap.errors import InputError
+
+_NAME = re.compile(rf"{KEY_PATTERN}_({IDENT_PATTERN})\.npy")
+
+
+class _Member(NamedTuple):
+    ident: int
+    key: Key
+    name: str
+    size: int
+    open: Callable[[], Any]
+
+    def read(self) -> NDArray[Any]:
+        with self.open() as stream:
+            return read_npy(stream, self.name, self.size)
+
+
+def _member(path: str, size: int, opener: Callable[[], Any]) -> Iterator[_Member]:
+    """The member, if its name is that of a frame's array."""
+    if match := _NAME.fullmatch(PurePosixPath(path).name):
+        yield _Member(int(match[3]), (match[1], match[2]), path, size, opener)
+
+
+def _indexed(members: Iterable[_Member], keep: Needed = lambda ident, key: False) -> list[Event]:
+    """The events of members in any order. Those to `keep` are read as they pass."""
+    events: dict[int, Event] = {}
+    for member in members:
+        event = events.setdefault(member.ident, Event(member.ident, orientation="channels-ticks"))
+        if member.key in event.arrays:
+            raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
+        event.arrays[member.key] = member.read
+        if keep(member.ident, member.key):
+            with reading(f"event {member.ident}"):
+                event.arrays[member.key] = partial(np.asarray, member.read())
+    return list(events.values())
+
+
+def _open_zip(path: Path) -> zipfile.ZipFile:
+    if zipfile.is_zipfile(path):
+        return zipfile.ZipFile(path)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        header = content.rfind(b"PK\3\4")  # of the last member, whose name follows it
+        name = _NAME.search(content[header : header + 256].decode("latin-1"))
+    place = f" in or after event {name[3]}" if name else ""
+    raise InputError(f"it is damaged or truncated{place}: the zip file's directory is missing")
+
+
+def zip_events(path: Path) -> Iterator[Event]:
+    with _open_zip(path) as archive:
+        for info in archive.infolist():
+            # The directory has no checksum. Opening a member compares the two copies of its name.
+            with reading(info.filename):
+                archive.open(info).close()
+        yield from _indexed(
+            member
+            for info in archive.infolist()
+            for member in _member(info.filename, info.file_size, partial(archive.open, info))
+        )
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a damaged header for the archive's end, which would drop events unseen."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from error
+
+
+def _open_tar(path: Path) -> tarfile.TarFile:
+    try:
+        # Like Wire-Cell, read on past an end marker: archives are often joined with `cat`.
+        return tarfile.open(path, tarinfo=_StrictHeader, ignore_zeros=True)
+    except tarfile.ReadError as error:
+        raise InputError(
+            "it is not a tar, zip, npz or HDF5 file, or its start is damaged or truncated"
+        ) from error
+
+
+def _is_plain(archive: tarfile.TarFile) -> bool:
+    return isinstance(archive.fileobj, io.BufferedReader)
+
+
+def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
+    end, place = 0, ""
+    try:
+        for info in archive:
+            end = archive.offset
+            if info.isfile():
+                for member in _member(info.name, info.size, partial(archive.extractfile, info)):
+                    place = f" in or after event {member.ident}"
+                    yield member
+    except (tarfile.TarError, EOFError) as error:
+        raise InputError(f"it is damaged or truncated{place}: {error}") from error
+    if _is_plain(archive) and archive.fileobj.tell() <= end:
+        raise InputError(f"it is truncated{place}: the archive's end marker is missing")
+
+
+def tar_events(
+    path: Path, needed: Needed, is_whole: Callable[[Event], bool] | None
+) -> Iterator[Event]:
+    """The events of a tar archive.
+
+    Going back in a compressed one means starting again, so its `needed` arrays are read as they
+    pass. With `is_whole`, each event is given as soon as it has passed, and the next is not yet
+    read. Members that are not grouped by event cost a pass of their own to find.
+    """
+    done: dict[int, set[Key]] = {}
+
+    def keep(ident: int, key: Key) -> bool:
+        if needed(ident, key) and ident in done and key[0] != "tickinfo":
+            raise InputError(
+                f"{key[0]}_{key[1]}_{ident}.npy lies apart from the rest of its event, or two "
+                "events share an ident; group the members by event, or decompress the archive"
+            )
+        return needed(ident, key)
+
+    with _open_tar(path) as archive:
+        if _is_plain(archive):
+            yield from _indexed(_tar_members(archive))
+            return
+        if is_whole is None:
+            yield from _indexed(_tar_members(archive), keep)
+            return
+        for ident, members in groupby(_tar_members(archive), lambda member: member.ident):
+            (event,) = _indexed(members, keep)
+            if ident not in done:
+                if not is_whole(event):
+                    break
+                done[ident] = set(event.arrays)
+                yield event
+        else:
+            return
+        rest = (
+            m for m in _tar_members(archive) if m.ident not in done or m.key not in done[m.ident]
+        )
+        events = _indexed(rest, lambda ident, key: keep(ident, key) and key[0] != "frame")
+        yield from (event for event in events if event.ident not in done)

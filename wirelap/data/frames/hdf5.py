@@ -1,0 +1,93 @@
+"""Frames as `/<ident>/<kind>_<tag>` datasets of an HDF5 file."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from wirelap.data.frames.events import (
+    IDENT_PATTERN,
+    KEY_PATTERN,
+    Event,
+    NamedArrays,
+    check_array,
+    reading,
+)
+from wirelap.errors import InputError
+
+_CHUNK = (256, 256)
+_THREADS = 4
+# Wire-Cell's layout leaves a square frame ambiguous. This attribute is a number, since libhdf5 can
+# loop forever on a damaged variable-length string.
+_CHANNELS_FIRST = "channels_first"
+
+
+def is_hdf5(path: Path) -> bool:
+    return bool(h5py.is_hdf5(path))
+
+
+def hdf5_events(path: Path, ident: int | None) -> Iterator[Event]:
+    """The events by ascending ident. With `ident`, the others may be left out."""
+    with h5py.File(path, "r") as file:
+        names = [str(ident)] if str(ident) in file else list(file)
+        for name in sorted((n for n in names if re.fullmatch(IDENT_PATTERN, n)), key=int):
+            with reading(f"event {name}"):
+                event = _event(int(name), file[name])
+            if event.arrays:
+                yield event
+
+
+def _event(ident: int, group: Any) -> Event:
+    keys = group if isinstance(group, h5py.Group) else ()
+    matches = filter(None, (re.fullmatch(KEY_PATTERN, key) for key in keys))
+    arrays: Any = {(m[1], m[2]): partial(_dataset, group, m[0]) for m in matches}
+    return Event(ident, arrays, "channels-ticks" if _CHANNELS_FIRST in group.attrs else None)
+
+
+def _dataset(group: Any, name: str) -> Any:
+    dataset = group[name]
+    if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        raise InputError(f"{dataset.name} is not an array")
+    check_array(dataset.name, dataset.shape, dataset.dtype)
+    return dataset
+
+
+def write_hdf5(path: Path, events: NamedArrays) -> None:
+    with h5py.File(path, "w") as file:
+        for ident, arrays in events:
+            group = file.create_group(str(ident))
+            group.attrs[_CHANNELS_FIRST] = 1
+            for (kind, tag), array in arrays.items():
+                # Noise takes seconds to compress, and shrinks by under a tenth.
+                if kind == "frame" and 2 * np.count_nonzero(array) < array.size:
+                    _write_compressed(group, f"{kind}_{tag}", array)
+                else:
+                    group[f"{kind}_{tag}"] = array
+
+
+def _write_compressed(group: Any, name: str, frame: NDArray[Any]) -> None:
+    """libhdf5 would compress on one thread, and store the chunks that hold only zeros too."""
+    rows, ticks = chunks = tuple(map(min, _CHUNK, frame.shape))
+    dataset = group.create_dataset(
+        name, frame.shape, frame.dtype, chunks=chunks, compression="gzip", compression_opts=1
+    )
+
+    def compressed(corner: tuple[int, int]) -> bytes | None:
+        part = frame[corner[0] : corner[0] + rows, corner[1] : corner[1] + ticks]
+        chunk = np.zeros(chunks, frame.dtype)
+        chunk[: len(part), : part.shape[1]] = part
+        return zlib.compress(chunk.data, 1) if chunk.any() else None
+
+    corners = list(product(range(0, len(frame), rows), range(0, frame.shape[1], ticks)))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for corner, content in zip(corners, pool.map(compressed, corners), strict=True):
+            if content is not None:
+                dataset.id.write_direct_chunk(corner, content)

@@ -1,0 +1,211 @@
+"""Reading Wire-Cell frame files, one event at a time."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from wirelap.data.frame import Frame
+from wirelap.data.frames.alignment import (
+    ORIENTATIONS,
+    Ids,
+    StoredFrame,
+    read_channels,
+    read_dead,
+    read_tickinfo,
+    whole_numbers,
+)
+from wirelap.data.frames.archives import tar_events, zip_events
+from wirelap.data.frames.events import DEAD_MASK, Event, Key, Needed, check_array, matching, reading
+from wirelap.data.frames.hdf5 import hdf5_events, is_hdf5
+from wirelap.errors import InputError
+
+
+def read_frames(
+    path: str | os.PathLike[str],
+    tag: str | Sequence[str] = "gauss",
+    channel_ids: ArrayLike | None = None,
+    ticks: tuple[int, int] | None = None,
+    *,
+    ident: int | None = None,
+    orientation: str | None = None,
+    rows: ArrayLike | None = None,
+) -> Iterator[Frame]:
+    """Yield each event of a tar, zip, npz or HDF5 file. What the file lacks is zero.
+
+    Args:
+        tag: gives `(C, T)` data, and a list of tags `(tags, C, T)`. `gauss` finds `gauss1` too.
+        channel_ids: `(C,)`, the ID of each row to return. Default: the event's own, ascending.
+        ticks: the first and the end tick to return. Default: all that the tags cover.
+        ident: read this event alone.
+        orientation: `channels-ticks` or `ticks-channels`, which a square HDF5 frame needs.
+        rows: the channel ID of each stored row, for a file that does not list them.
+    """
+    tags = (tag,) if isinstance(tag, str) else tuple(tag)
+    if not tags or not all(isinstance(name, str) for name in tags):
+        raise InputError(f"tag must be a name or a list of names, not {tag!r}")
+    if orientation not in (None, *ORIENTATIONS):
+        raise InputError(f"orientation must be {' or '.join(ORIENTATIONS)}, not {orientation!r}")
+    ids = None if channel_ids is None else whole_numbers(channel_ids, "channel_ids")
+    if ids is not None and (not len(ids) or len(np.unique(ids)) != len(ids)):
+        raise InputError("channel_ids must list at least one channel, and none twice")
+    window = None
+    if ticks is not None:
+        ends = whole_numbers(ticks, "ticks").tolist()
+        if any(abs(end) > 2**32 for end in ends):
+            raise InputError(f"ticks must lie within {2**32:,} of 0, not at {ticks}")
+        if len(ends) != 2 or ends[0] > ends[1]:
+            raise InputError(f"ticks must be (first tick, end tick) in that order, not {ticks}")
+        window = range(*ends)
+    stored_rows = None if rows is None else whole_numbers(rows, "rows")
+    reader = _Reader(Path(path), tags, ids, window, orientation, stored_rows)
+    return reader.frames(ident, single=isinstance(tag, str))
+
+
+def list_frames(path: str | os.PathLike[str]) -> dict[int, list[str]]:
+    """The ident of each event in a file, with its tags as they are stored."""
+    with _opening(Path(path)):
+        return {event.ident: event.tags for event in _events(Path(path), lambda ident, key: False)}
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    """Name the file in any error."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    with reading(path):
+        yield
+
+
+def _events(
+    path: Path,
+    needed: Needed,
+    is_whole: Callable[[Event], bool] | None = None,
+    ident: int | None = None,
+) -> Iterator[Event]:
+    with path.open("rb") as file:
+        is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+    if is_zip:
+        return zip_events(path)
+    return hdf5_events(path, ident) if is_hdf5(path) else tar_events(path, needed, is_whole)
+
+
+@dataclass
+class _Reader:
+    path: Path
+    tags: tuple[str, ...]
+    channel_ids: Ids | None
+    window: range | None
+    orientation: str | None
+    rows: Ids | None
+    # The tags that some event of the file is known to hold on the wanted channels.
+    found: set[str] = field(default_factory=set)
+
+    def frames(self, ident: int | None, single: bool) -> Iterator[Frame]:
+        def needed(event: int, key: Key) -> bool:
+            wanted = any(matching(tag, [key[1]]) for tag in self.tags)
+            return ident in (None, event) and (wanted or key == DEAD_MASK or key[0] == "tickinfo")
+
+        with _opening(self.path):
+            empty = True
+            is_whole = self._is_whole if ident is None else None
+            for event in _events(self.path, needed, is_whole, ident):
+                if ident not in (None, event.ident):
+                    continue
+                empty = False
+                with reading(f"event {event.ident}"):
+                    frame = self._frame(event, single)
+                event.arrays.clear()
+                if self.found != set(self.tags):
+                    self._search_other_events()
+                yield frame
+                if ident is not None:
+                    return
+            if empty:
+                raise InputError("it holds no frames" if ident is None else f"no event is {ident}")
+
+    def _is_whole(self, event: Event) -> bool:
+        names = [name for tag in self.tags for name in matching(tag, event.tags) or [tag]]
+        kinds = ("frame", "channels", "tickinfo")
+        return all((kind, name) in event.arrays for name in names for kind in kinds)
+
+    def _is_ours(self, ids: Ids) -> bool:
+        return self.channel_ids is None or bool(np.isin(ids, self.channel_ids).any())
+
+    def _stored_frames(self, event: Event, tag: str) -> list[StoredFrame]:
+        """A tag's arrays on the wanted channels: one for each anode."""
+        parts: list[StoredFrame] = []
+        for name in matching(tag, event.tags):
+            ids = read_channels(event, name, self.rows)
+            if self._is_ours(ids):
+                for other in parts:
+                    shared = np.intersect1d(ids, other.channel_ids)
+                    if len(shared) and self._is_ours(shared):
+                        raise InputError(
+                            f"tag {tag!r} could be {other.tag!r} or {name!r}, "
+                            "which share channels; name one in full"
+                        )
+                parts.append(StoredFrame.of(event, name, ids, self.orientation))
+                self.found.add(tag)
+        return parts
+
+    def _frame(self, event: Event, single: bool) -> Frame:
+        layers = [self._stored_frames(event, tag) for tag in self.tags]
+        parts = [part for layer in layers for part in layer]
+        if len({(part.time, part.tick) for part in parts}) > 1:
+            clocks = ", ".join(f"{p.tag!r} {p.time:g} and {p.tick:g} ns" for p in parts)
+            raise InputError(f"the tags differ in start time or tick length: {clocks}")
+        time, tick = Frame.time, Frame.tick
+        if names := [part.tag for part in parts] or event.tags:
+            time, tick, _ = read_tickinfo(event, names[0])
+
+        ids, window = self.channel_ids, self.window
+        if ids is None:
+            ids = np.unique(
+                np.concatenate([np.zeros(0, np.int64), *(p.channel_ids for p in parts)])
+            )
+        if window is None:
+            spans = [part.ticks for part in parts if part.ticks] or [range(0)]
+            window = range(min(s.start for s in spans), max(s.stop for s in spans))
+        check_array("the frame", (len(ids), len(window)), np.dtype(np.float32))
+        data = np.zeros((len(layers), len(ids), len(window)), np.float32)
+        for out, layer in zip(data, layers, strict=True):
+            for part in layer:
+                part.copy_to(out, ids, window)
+        dead = read_dead(event, ids, window)
+        data = data[0] if single else data
+        return Frame(event.ident, data, ids.copy(), dead, time, tick, window.start, self.tags)
+
+    def _search_other_events(self) -> None:
+        """Tell an event with no traces, which is zero, from a wrong tag or a wrong map."""
+        present: set[str] = set()
+        foreign: dict[str, list[int]] = {}
+        for event in _events(self.path, lambda ident, key: key[0] == "channels"):
+            present.update(event.tags)
+            for tag in set(self.tags) - self.found:
+                for name in matching(tag, event.tags):
+                    with reading(f"event {event.ident}"):
+                        ids = read_channels(event, name, self.rows)
+                    if self._is_ours(ids):
+                        self.found.add(tag)
+                    elif len(ids):
+                        foreign.setdefault(tag, []).extend([ids.min(), ids.max()])
+            if self.found == set(self.tags):
+                return
+        for tag in (tag for tag in self.tags if tag not in self.found):
+            if tag in foreign and self.channel_ids is not None:
+                raise InputError(
+                    f"no channel in common with the map: tag {tag!r} has IDs {min(foreign[tag])} "
+                    f"to {max(foreign[tag])}, and the map {self.channel_ids.min()} to "
+                    f"{self.channel_ids.max()}; is the map of another anode?"
+                )
+            if not matching(tag, sorted(present)):
+                listed = ", ".join(map(repr, sorted(present))) or "none"
+                raise InputError(f"there is no tag {tag!r}; the tags present are {listed}")
+        self.found.update(self.tags)

@@ -1,0 +1,1 @@
+"""The operations of a `Projector`, each with its derivatives, composed of backend primitives."""

@@ -1,0 +1,216 @@
+"""The primitives that are linear in each argument, with derivatives of every order.
+
+Gather, scatter and dot are the three derivatives of one sum, `frame * weights * values` over the
+entries, so each one's backward is the other two. `pair` is its own, and `take` is `route`'s.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wirelap.projection import operators
+from wirelap.projection.plan import Entries
+from wirelap.projection.torch_private import applied, tracked
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def rebuilt(index: Tensor, span: Sequence[int]) -> Entries:
+    return Entries(index, span[0], span[1], span[2], span[3], span[4])
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...]) -> None:
+    """Keep (index, span, x, y, mask), but x and y only if the other needs a gradient."""
+    # Saved as a tensor, the index would make a checkpoint recompute the whole of its function.
+    ctx.index, ctx.span, x, y, mask = inputs[:5]
+    ctx.dtypes = x.dtype, None if y is None else y.dtype
+    needs_x, needs_y = ctx.needs_input_grad[2:4]
+    ctx.save_for_backward(x if needs_y else None, y if needs_x else None, mask)
+
+
+def _kept(ctx: Any) -> tuple[Entries, Tensor, Tensor, Tensor | None, bool, bool]:
+    x, y, mask = ctx.saved_tensors
+    needs_x, needs_y = ctx.needs_input_grad[2:4]
+    return rebuilt(ctx.index, ctx.span), x, y, mask, needs_x, needs_y
+
+
+class _Gather(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        index: Tensor,
+        span: Sequence[int],
+        frame: Tensor,
+        weights: Tensor | None,
+        mask: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return operators.gather(rebuilt(index, span), frame, weights, mask, "sum", dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _keep(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        entries, frame, weights, mask, needs_frame, needs_weights = _kept(ctx)
+        to_frame = scatter(entries, grad, weights, mask) if needs_frame else None
+        to_weights = dot(entries, frame, grad, mask) if needs_weights else None
+        return None, None, to_frame, to_weights, None, None
+
+
+class Scatter(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        index: Tensor,
+        span: Sequence[int],
+        values: Tensor,
+        weights: Tensor | None,
+        mask: Tensor | None,
+    ) -> Tensor:
+        return operators.scatter(rebuilt(index, span), values, weights, mask, "sum", 0.0, False)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _keep(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        entries, values, weights, mask, needs_values, needs_weights = _kept(ctx)
+        to_values = gather(entries, grad, weights, mask, ctx.dtypes[0]) if needs_values else None
+        to_weights = dot(entries, grad, values, mask) if needs_weights else None
+        return None, None, to_values, to_weights, None
+
+
+class _Dot(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        index: Tensor, span: Sequence[int], frame: Tensor, values: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        return operators.dot(rebuilt(index, span), frame, values, mask)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _keep(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        entries, frame, values, mask, needs_frame, needs_values = _kept(ctx)
+        to_frame = scatter(entries, values, grad, mask) if needs_frame else None
+        to_values = gather(entries, frame, grad, mask, ctx.dtypes[1]) if needs_values else None
+        return None, None, to_frame, to_values, None
+
+
+class _Pair(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(index: Tensor, span: Sequence[int], frame: Tensor, other: Tensor | None) -> Tensor:
+        return operators.pair(rebuilt(index, span), frame, other)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        index, ctx.span, frame, other = inputs
+        ctx.save_for_backward(index, frame, other)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        index, frame, other = ctx.saved_tensors
+        entries = rebuilt(index, ctx.span)
+        if other is None:
+            return None, None, pair(entries, frame, grad), None
+        return None, None, pair(entries, other, grad), pair(entries, frame, grad)
+
+
+class _Take(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: Tensor, targets: Tensor) -> Tensor:
+        if source.shape[1] == 0:
+            return torch.zeros_like(targets, dtype=source.dtype)
+        return source.gather(1, targets.clamp_min(0).long()).masked_fill(targets < 0, 0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.size = inputs[0].shape[1]
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return route(grad, ctx.saved_tensors[0], ctx.size), None
+
+
+class _Route(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, targets: Tensor, size: int) -> Tensor:
+        return operators.route(values, targets, size)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return take(grad, ctx.saved_tensors[0]), None, None
+
+
+def differentiated(entries: Entries, *tensors: Tensor | None) -> bool:
+    """Whether a call needs our derivatives. A portable one is differentiated by torch itself."""
+    return not entries.portable and tracked(*tensors)
+
+
+def apply(function: Any, entries: Entries, *args: Any) -> Tensor:
+    result: Tensor = applied(function, entries.rows, tuple(entries.span), *args)
+    return result
+
+
+def gather(
+    entries: Entries,
+    frame: Tensor,
+    weights: Tensor | None = None,
+    mask: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if differentiated(entries, frame, weights):
+        return apply(_Gather, entries, frame, weights, mask, dtype or frame.dtype)
+    return operators.gather(entries, frame, weights, mask, "sum", dtype or frame.dtype)
+
+
+def scatter(
+    entries: Entries, values: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
+) -> Tensor:
+    if differentiated(entries, values, weights):
+        return apply(Scatter, entries, values, weights, mask)
+    return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
+
+
+def dot(entries: Entries, frame: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    return apply(_Dot, entries, frame, values, mask)
+
+
+def pair(entries: Entries, frame: Tensor, other: Tensor | None = None) -> Tensor:
+    if differentiated(entries, frame, other):
+        return apply(_Pair, entries, frame, other)
+    return operators.pair(entries, frame, other)
+
+
+def take(source: Tensor, targets: Tensor) -> Tensor:
+    """`source[b, targets[b, i, a], a]`, or 0 for a target of -1, with a reproducible gradient."""
+    result: Tensor = _Take.apply(source, targets)
+    return result
+
+
+def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    """The adjoint of `take`, for a source of `size` rows."""
+    result: Tensor = _Route.apply(values, targets, size)
+    return result

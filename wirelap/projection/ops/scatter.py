@@ -1,0 +1,167 @@
+"""Scatter, for every reduction, of one tensor or of one for each plane."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wirelap.projection import operators, torch_private
+from wirelap.projection.backends import NEUTRAL, accumulator
+from wirelap.projection.ops import linear
+from wirelap.projection.ops.gather import planes_of
+from wirelap.projection.plan import Entries
+
+REDUCES = ("sum", "mean", "amax", "amin")
+
+
+class Source(NamedTuple):
+    """Values (before, N, after) and the entries that they are sent along."""
+
+    entries: Entries
+    values: Tensor
+    weights: Tensor | None
+    mask: Tensor | None
+
+
+class Partial(NamedTuple):
+    """A reduction of some of the entries, (before, size, after).
+
+    `tally` counts the entries of a mean. For amax and amin it numbers the winner, or is -1.
+    """
+
+    value: Tensor
+    tally: Tensor | None
+
+
+def sources_of(
+    entries: Entries,
+    values: Tensor | Sequence[Tensor | None],
+    weights: Tensor | None,
+    mask: Tensor | None,
+) -> list[Source]:
+    if isinstance(values, Tensor):
+        return [Source(entries, values, weights, mask)]
+    return [
+        Source(entries.of_plane(k), plane, planes_of(weights, k, k + 1), mask)
+        for k, plane in enumerate(values)
+        if plane is not None
+    ]
+
+
+def beats(new: Tensor, old: Tensor, reduce: str) -> Tensor:
+    """Where `new` takes over from `old`: it is strictly better, or is the first NaN."""
+    return ~((new <= old if reduce == "amax" else new >= old) | old.isnan())
+
+
+def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
+    """Reduce `new` into `out`, in place."""
+    if reduce == "sum":
+        return out.add_(new)
+    if portable or torch_private.tracked(out, new) or not torch_private.plain((out, new)):
+        return out.copy_(torch.where(beats(new, out, reduce), new, out))
+    # Several times faster, but it would split the gradient of a tie.
+    return (torch.maximum if reduce == "amax" else torch.minimum)(out, new, out=out)
+
+
+def _count(entries: Entries, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return operators.counts(entries)
+    for axis in (0, 2):
+        if not entries.portable and mask.stride(axis) == 0:
+            mask = mask.narrow(axis, 0, min(1, mask.shape[axis]))
+    # float32 counts exactly up to 2^24.
+    exact = torch.float32 if entries.planes * entries.cells <= 2**24 else torch.float64
+    ones = mask.new_ones((), dtype=exact).expand(mask.shape)
+    return linear.scatter(entries, ones, None, mask).long()
+
+
+class _Extreme(torch.autograd.Function):
+    """An amax or amin without weights, and its winners."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        index: Tensor,
+        span: Sequence[int],
+        values: Tensor,
+        mask: Tensor | None,
+        reduce: str,
+        empty: float,
+    ) -> tuple[Tensor, Tensor]:
+        entries = linear.rebuilt(index, span)
+        value, winners = operators.scatter(entries, values, None, mask, reduce, empty, True)
+        return value, winners
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.span, ctx.dtype = inputs[1], inputs[2].dtype
+        ctx.save_for_backward(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _winners: Tensor) -> linear.Gradients:
+        _, _, planes, _, cells = ctx.span
+        to_values = linear.route(grad.to(ctx.dtype), ctx.saved_tensors[0] // planes, cells)
+        return None, None, to_values, None, None, None
+
+
+def _extreme(source: Source, reduce: str, empty: float, numbered: bool) -> Partial:
+    entries, values, weights, mask = source
+    if not linear.differentiated(entries, values, weights):
+        found = operators.scatter(entries, values, weights, mask, reduce, empty, numbered)
+        return Partial(found[0], found[1] if numbered else None)
+    if weights is None:
+        return Partial(*linear.apply(_Extreme, entries, values, mask, reduce, empty))
+    fixed = values.detach(), weights.detach()
+    _, winners = operators.scatter(entries, *fixed, mask, reduce, empty, True)
+    # Reading the winners again is cheap, and gives every derivative.
+    value = linear.take(values, winners // entries.planes).to(accumulator(values.dtype))
+    weight = linear.take(weights.T.reshape(1, -1, 1), winners.reshape(1, -1, 1))
+    return Partial((value * weight.view_as(value)).masked_fill(winners < 0, empty), winners)
+
+
+def partial(sources: Sequence[Source], reduce: str) -> Partial:
+    """Reduce sources that share their cells, in a form that `merged` can take further."""
+    total = None
+    for source in sources:
+        entries, values, weights, mask = source
+        if reduce in ("sum", "mean"):
+            count = _count(entries, mask) if reduce == "mean" else None
+            part = Partial(linear.scatter(entries, values, weights, mask), count)
+        else:
+            value, winners = _extreme(source, reduce, NEUTRAL[reduce], numbered=True)
+            assert winners is not None
+            cell = winners // entries.planes
+            part = Partial(value, torch.where(cell < 0, cell, cell + entries.first_cell))
+        total = part if total is None else merged(total, part, reduce)
+    assert total is not None
+    return total
+
+
+def merged(old: Partial, new: Partial, reduce: str) -> Partial:
+    """Join two partial results. A tie goes to the lower cell, and then to `old`."""
+    if old.tally is None or new.tally is None:
+        return Partial(old.value + new.value, None)
+    if reduce == "mean":
+        return Partial(old.value + new.value, old.tally + new.tally)
+    earlier = (new.tally >= 0) & ((new.tally < old.tally) | (old.tally < 0))
+    wins = beats(new.value, old.value, reduce) | (earlier & ~beats(old.value, new.value, reduce))
+    return Partial(torch.where(wins, new.value, old.value), torch.where(wins, new.tally, old.tally))
+
+
+def finished(total: Partial, reduce: str, empty: float = 0.0) -> Tensor:
+    if total.tally is None:
+        return total.value
+    if reduce == "mean":
+        return total.value / total.tally.clamp_min(1)
+    return total.value.masked_fill(total.tally < 0, empty)
+
+
+def reduced(sources: Sequence[Source], reduce: str, empty: float = 0.0) -> Tensor:
+    """Reduce each row's entries, in float32 or float64. A row that has none gets `empty`."""
+    if len(sources) == 1 and reduce == "sum":
+        return linear.scatter(*sources[0])
+    if len(sources) == 1 and reduce != "mean":
+        return _extreme(sources[0], reduce, empty, numbered=False).value
+    return finished(partial(sources, reduce), reduce, empty)

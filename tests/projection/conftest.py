@@ -33,7 +33,7 @@ def device(request, monkeypatch):
     if request.param == "cuda" and find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     backend = import_module(f"wirelap.projection.backends.{request.param}")
-    for module in ("operators", "active", "cellwise.compact", "fusing.fused"):
+    for module in ("operators", "active", "cellwise.compact", "cellwise.fusing.fused"):
         monkeypatch.setattr(f"wirelap.projection.{module}.backend_for", lambda _: backend)
     if request.param == "reference":
         monkeypatch.setattr(backend, "BLOCK", 64)

@@ -16,6 +16,7 @@ from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.cells import FINDERS
 from wirelap.geometry.face import measure_faces
 from wirelap.geometry.wires import FaceWires, Wires
+from wirelap.hdf5 import create_hdf5, open_hdf5
 from wirelap.memory import check_memory
 
 FORMAT_VERSION = 1
@@ -60,7 +61,7 @@ def save(cells: CellMap, path: str | os.PathLike[str]) -> None:
         | {name: text.encode(errors="replace") for name, text in zip(_TEXTS, texts, strict=True)}
     )
     # From format 1.10 on, HDF5 checks its own metadata; our checksums cover the rest.
-    with replacing(path) as draft, h5py.File(draft, "w", libver=("v110", "v110")) as file:
+    with replacing(path) as draft, create_hdf5(draft, libver=("v110", "v110")) as file:
         file.attrs["format_version"] = FORMAT_VERSION
         for name, (dtype, _) in _DATASETS.items():
             array = np.asarray(values[name], dtype, order="C")
@@ -73,7 +74,7 @@ def load(path: str | os.PathLike[str]) -> CellMap:
     if not h5py.is_hdf5(path):
         raise InputError(f"{path}: not a map, since it is not HDF5; make one with `wirelap build`")
     try:
-        with h5py.File(path, "r") as file:
+        with open_hdf5(path) as file:
             _check_version(file)
             arrays = _read(file)
         return _assemble(arrays)

@@ -1,5 +1,6 @@
 """Networks as files that need only torch, in the form that Wire-Cell calls."""
 
+import io
 import os
 import warnings
 from pathlib import Path
@@ -68,7 +69,8 @@ def export(
         raise InputError(f"{path}: the name must end in .ts or .pt (TorchScript), or in .pt2")
     module = Deployed(network, cells, plane)
     example = torch.zeros(1, tags, len(module.to_map), 2 * shortest_pt2(network) + 1)
-    with replacing(path) as draft, torch.no_grad(), warnings.catch_warnings():
+    content = io.BytesIO()  # torch's own file writer aborts the process on a full disk
+    with torch.no_grad(), warnings.catch_warnings():
         # TorchScript is deprecated in Python, but it is what Wire-Cell loads.
         warnings.filterwarnings("ignore", "`torch.jit")
         if suffix == ".pt2":
@@ -76,6 +78,8 @@ def export(
             module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             ticks = {3: torch.export.Dim.DYNAMIC}
             program = torch.export.export(module, (example,), dynamic_shapes=(ticks,))
-            torch.export.save(program, draft)
+            torch.export.save(program, content)
         else:
-            torch.jit.save(torch.jit.trace(module, example, check_trace=False), draft)
+            torch.jit.save(torch.jit.trace(module, example, check_trace=False), content)
+    with replacing(path) as draft:
+        draft.write_bytes(content.getbuffer())

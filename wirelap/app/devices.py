@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from wirelap.app.tasks import this_task
 from wirelap.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,7 +16,11 @@ DeviceOption = Annotated[
 
 
 def choose_device(name: str = "auto") -> "torch.device":
-    """The device that `--device` names, if this machine has it."""
+    """The device that `--device` names, if this machine has it.
+
+    Among several tasks, `auto` and `cuda` are this task's own GPU. Tasks that outnumber the GPUs
+    which they see take them in turn, so under `srun --gpus-per-task=1` each has its `cuda:0`.
+    """
     import torch
 
     if name == "auto":
@@ -29,4 +34,8 @@ def choose_device(name: str = "auto") -> "torch.device":
         present += [accelerator.type, *(f"{accelerator.type}:{index}" for index in range(count))]
     if name not in present:
         raise InputError(f"--device {name}: torch finds only {', '.join(present)} on this machine")
+    if name == "cuda" and (task := this_task()).count > 1:
+        name = f"cuda:{task.local_rank % count}"
+    if name.startswith("cuda:"):
+        torch.cuda.set_device(name)  # or every task would also take memory on GPU 0
     return torch.device(name)

@@ -1,4 +1,4 @@
-"""One event in memory."""
+"""`Frame`: one event in memory, as the frame files and the simulator give it."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from wirelap.errors import InputError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Frame:
     """One event, on C rows and T ticks.
 
@@ -21,6 +21,8 @@ class Frame:
         tick: the length of a tick, in ns.
         first_tick: the tick of column 0.
         tags: the name of each `(C, T)` array in `data`.
+        rebin: how many ticks `rebinned` has averaged into each column.
+        absent: the IDs of the rows that are zero because the file does not list them.
     """
 
     ident: int
@@ -31,12 +33,32 @@ class Frame:
     tick: float = 500.0
     first_tick: int = 0
     tags: tuple[str, ...] = ("gauss",)
+    rebin: int = 1
+    absent: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        rows, ticks = self.data.shape[-2:]
+        return (
+            f"Frame(event {self.ident}, tags={self.tags}, channels={rows:,}, "
+            f"ticks {self.first_tick} to {self.first_tick + ticks} of {self.tick:g} ns)"
+        )
 
     @property
     def tick_times(self) -> NDArray[np.float64]:
-        """`(T,)`, the time of each column in ns."""
+        """`(T,)`, the time at which each column starts, in ns. Positions need `drift_times`."""
         ticks = self.first_tick + np.arange(self.data.shape[-1], dtype=np.float64)
         return self.time + self.tick * ticks
+
+    @property
+    def drift_times(self) -> NDArray[np.float64]:
+        """`(T,)`, how long the charge in each column has drifted since time 0, in µs.
+
+        A rebinned column lies at the middle of its ticks. A negative `time` counts: the readout
+        began before the trigger. A positive one is a time stamp, as LArSoft stores, and does not.
+        """
+        middle = (1 - 1 / self.rebin) / 2
+        ticks = self.first_tick + middle + np.arange(self.data.shape[-1], dtype=np.float64)
+        return (min(self.time, 0) + self.tick * ticks) / 1000
 
     def rebinned(self, factor: int) -> "Frame":
         """The mean of each `factor` ticks, counted from tick 0 so that any two frames line up.
@@ -58,4 +80,5 @@ class Frame:
             data[..., bins] += self.data[..., column::factor]
             dead[:, bins] |= self.dead[:, column::factor]
         data /= factor
-        return replace(self, data=data, dead=dead, tick=self.tick * factor, first_tick=first)
+        tick, rebin = self.tick * factor, self.rebin * factor
+        return replace(self, data=data, dead=dead, tick=tick, first_tick=first, rebin=rebin)

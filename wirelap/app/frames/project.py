@@ -72,7 +72,7 @@ def write_image(
             raise InputError(f"{place}: {error} (--threshold, --ticks, --rebin)") from error
         cell, column = active.cell.cpu().numpy(), active.tick.cpu().numpy()
         return {
-            "points": active.points(drift_speed, frame.tick_times / 1000 - t0).cpu().numpy(),
+            "points": active.points(drift_speed, frame.drift_times - t0).cpu().numpy(),
             "charge": frame.data[source.cells.cells_chans.take(cell, axis=1), column].T,
             "cell": cell.astype(np.int32),
             "tick": column + frame.first_tick,

@@ -11,22 +11,18 @@ from typer import Argument, Option
 from wirelap.app.devices import DeviceOption
 from wirelap.app.startup import importing_torch
 from wirelap.app.terminal import printable
+from wirelap.app.training.export import export
+from wirelap.app.training.options import Map, Run
 from wirelap.errors import InputError
 
 commands = typer.Typer()
 
 Kind = StrEnum("Kind", {name: name for name in ("unet", "stacked-unet", "cross-plane", "cellwise")})  # type: ignore[misc]
-Plane = StrEnum("Plane", {name: name for name in "UVW"})  # type: ignore[misc]
 Placement = StrEnum("Placement", ["file", "random"])
 
 Config = Annotated[
     str | None,
     Argument(metavar="CONFIG", help="A TOML file, or a preset: toy (default) or protodune-hd."),
-]
-Run = Annotated[Path, Argument(metavar="RUN", help="A folder of `wirelap train`, or a checkpoint.")]
-Map = Annotated[
-    str | None,
-    Option("--map", help="A map file, preset or detector file, in place of the config's detector."),
 ]
 Seed = Annotated[int | None, Option(help="In place of the config's.")]
 
@@ -118,19 +114,4 @@ def evaluate(
     evaluate_run(run, detector, request, output, as_json, device)
 
 
-@commands.command()
-def export(
-    run: Run,
-    output: Annotated[
-        Path, Option("--output", "-o", help="TorchScript (.ts or .pt), or torch.export (.pt2).")
-    ],
-    plane: Annotated[
-        Plane | None, Option(case_sensitive=False, help="One plane of a baseline network.")
-    ] = None,
-    detector: Map = None,
-) -> None:
-    """Write a run's network as a file that needs only torch, and print Wire-Cell's settings."""
-    with importing_torch():
-        from wirelap.app.training.export import export_run
-
-    export_run(run, detector, output, None if plane is None else "UVW".index(plane))
+commands.command()(export)

@@ -1,21 +1,27 @@
 """`wirelap export`: the file, and the Wire-Cell settings that go with it."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from wirelap.app.progress import note
-from wirelap.app.training.setup import configured, first_map
-from wirelap.configs.training import DataConfig
+from wirelap.app.startup import importing_torch
+from wirelap.app.training.options import Map, Run
 from wirelap.files import check_output
-from wirelap.models.export import SUFFIXES, export, shortest_pt2
-from wirelap.models.runs import Checkpoint
+
+if TYPE_CHECKING:
+    from wirelap.configs.training import DataConfig
+
+Plane = StrEnum("Plane", {name: name for name in "UVW"})  # type: ignore[misc]
 
 _READOUT = 6000  # ticks; Wire-Cell's default
 
 
 def wirecell_settings(
-    data: DataConfig, anode: int, model: Path, plane: int | None
+    data: "DataConfig", anode: int, model: Path, plane: int | None
 ) -> list[dict[str, Any]]:
     """The two components that run a TorchScript file on inputs prepared as in training."""
     first, end = data.ticks or (0, _READOUT)
@@ -48,8 +54,27 @@ def wirecell_settings(
     ]
 
 
+def export(
+    run: Run,
+    output: Annotated[
+        Path, Option("--output", "-o", help="TorchScript (.ts or .pt), or torch.export (.pt2).")
+    ],
+    plane: Annotated[
+        Plane | None, Option(case_sensitive=False, help="One plane of a baseline network.")
+    ] = None,
+    detector: Map = None,
+) -> None:
+    """Write a run's network as a file that needs only torch, and print Wire-Cell's settings."""
+    export_run(run, detector, output, None if plane is None else "UVW".index(plane))
+
+
 def export_run(run: Path, detector: str | None, output: Path, plane: int | None) -> None:
     """Write the file. For TorchScript, print the settings as JSON, which is Jsonnet too."""
+    with importing_torch():
+        from wirelap.app.training.setup import configured, first_map
+        from wirelap.models.export import SUFFIXES, export, shortest_pt2
+        from wirelap.models.runs import Checkpoint
+
     checkpoint = Checkpoint.load(run)
     config = configured(checkpoint.config, detector)
     check_output(output, SUFFIXES, checkpoint.path)

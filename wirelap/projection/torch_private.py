@@ -1,12 +1,23 @@
-"""Which of torch's transforms are watching a call. All use of torch's private flags is here."""
+"""Every name of torch's that is not part of its public interface, behind a name of our own.
 
-from collections.abc import Iterable
-from typing import Any
+The rest of `projection/` asks here which of torch's transforms are watching a call, and `cellwise`
+also how operators and autograd's graph are built. A new torch can break this file alone. The one
+exception is `PersistentIndex._apply`, which overrides a method of `nn.Module`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils import _python_dispatch, _pytree
+
+# These go through the tensors and other items of nested lists, tuples and dicts.
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
@@ -68,3 +79,73 @@ def custom(node: Any) -> bool:
 def older(node: Any, since: int) -> bool:
     """Whether an autograd node was made before `nodes_made` gave `since`."""
     return bool(node._sequence_nr() < since)
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the changes that were made to a tensor in place."""
+    return int(tensor._version)
+
+
+@contextmanager
+def without_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Keep autograd from calling the functions that `register_hook` has put on these tensors."""
+    tables = [(hooks, dict(hooks)) for x in tensors if (hooks := x._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, content in tables:
+            hooks.update(content)
+
+
+def capturing() -> bool:
+    """Whether `torch.export`, `make_fx` or fake tensors are turning operators into a graph."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Within `with`, every operator that torch is about to run goes to `__torch_dispatch__`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds.
+
+
+class Signature(NamedTuple):
+    """What an operator, such as `aten.add_.Tensor`, declares about itself."""
+
+    name: str  # "add_"
+    overload: str  # "Tensor"
+    arguments: tuple[str, ...]  # their names, in order
+    written: tuple[str, ...]  # those whose values it changes
+    random: bool
+
+
+@cache
+def signature(op: Any) -> Signature:
+    arguments = op._schema.arguments
+    written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+    return Signature(
+        op.overloadpacket.__name__,
+        op._overloadname,
+        tuple(a.name for a in arguments),
+        () if torch.Tag.inplace_view in op.tags else tuple(written),
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def decomposition(name: str, overload: str) -> Callable[..., Any] | None:
+    """Torch's own statement of an ATen operator in simpler ones, if it has one."""
+    from torch._decomp import decomposition_table  # which is slow to import
+
+    op: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    return decomposition_table.get(op)
+
+
+def library_path() -> str:
+    """The file of torch's C extension, through which its OpenMP runtime can be found."""
+    return str(_C.__file__)

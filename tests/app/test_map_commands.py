@@ -9,8 +9,9 @@ import pytest
 from matplotlib.image import imread
 
 import wirelap as wl
-from wirelap.app.plots.maps import map_figure
+from wirelap.app.plots.maps import plot_map
 from wirelap.configs import detector_presets
+from wirelap.geometry import Detector
 
 TOY = wl.build("toy")
 
@@ -56,7 +57,7 @@ def test_tensors(cli):
 def test_a_variant_as_a_wires_file(cli):
     Path("v.toml").write_text('extends = "toy"\nplanes.W.pitch = 3.0')
     assert cli("build", "v.toml", "-o", "v.json.bz2").returncode == 0
-    assert np.array_equal(wl.build("v.json.bz2").cells_chans, wl.build("v.toml").cells_chans)
+    assert wl.build("v.json.bz2").fingerprint == Detector("v.toml").build().fingerprint
 
 
 def test_detectors(cli):
@@ -90,7 +91,7 @@ def test_inputs_are_never_overwritten(cli):
         ("info absent.h5", "absent.h5"),
         ("plot toy.h5 -o m.png --face 2", "from 0 to 1"),
         ("plot toy.h5 -o m.png --zoom 999 0", "y -200 to 200"),
-        ("plot toy.h5 -o m.png --size nan", "--size"),
+        ("plot toy.h5 -o m.png --size nan", "size must be"),
         ("plot toy.h5 -o m.png --channel 999", "0 to 251"),
     ],
 )
@@ -111,9 +112,16 @@ def test_plot(cli):
 
 
 def test_the_channel_view_draws_each_of_its_cells():
-    (axes,) = map_figure(TOY, ["channel"], channel=100).axes
+    (axes,) = plot_map(TOY, ["channel"], channel=100).axes
     drawn = [len(collection.get_paths()) for collection in axes.collections]
     assert drawn == np.bincount(TOY.face[TOY.cells_chans[1] == 100]).tolist()
+
+
+def test_plot_map_shows_in_a_notebook():
+    figure = plot_map(TOY, "face")
+    assert len(figure.axes) == 1 and figure._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(wl.InputError, match="some of face, zoom, channel"):
+        plot_map(TOY, ["wires"])
 
 
 @pytest.mark.parametrize("command", ["build toy -o m.h5", "info toy.h5", "detectors"])

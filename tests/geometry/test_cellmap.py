@@ -12,7 +12,7 @@ TOY = wl.build("toy")
 
 
 def variant(base="toy", anode=None, **changes):
-    return wl.build(wl.DetectorConfig(extends=base, **changes), anode)
+    return wl.geometry.Detector(wl.DetectorConfig(extends=base, **changes)).build(anode)
 
 
 def test_attributes():

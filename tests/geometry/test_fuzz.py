@@ -13,7 +13,7 @@ import wirelap as wl
 from tests.geometry.detectors import dump, random_face, store
 from wirelap.geometry import limits, summarize
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*channel IDs differ")
 STORED = Path(__file__).parent / "map_v1.h5"
 JSON = json.dumps(store({0: {0: random_face(2)}}), indent=0).encode()
 CONFIG = b"""name = "fuzz"

@@ -5,7 +5,7 @@ import pytest
 
 import wirelap as wl
 from tests.geometry.detectors import triples
-from wirelap.geometry.sources import open_detector
+from wirelap.geometry import Detector
 
 # channels, faces, overlap cells a face, m² a face, nearest cells a face
 COUNTS = {
@@ -27,32 +27,48 @@ PRESETS = dict(
         strict=False,
     )
 )
+# These have their preset's wires, whose counts are tested below.
+LARGE = ("protodunehd", "microboone", "sbnd", "icarus")
+VD = {"protodune-vd": "protodunevd-wires-larsoft-v5"}
 
 
-@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.long] * name.startswith(LARGE)) for name in COUNTS],
+)
 def test_counts(name, real_file):
-    path = real_file(f"wires/{name}.json.bz2")
-    channels, faces, overlap, area, nearest = COUNTS[name]
-    cells = wl.build(path)
-    assert (len(cells.channel_ids), len(cells.faces)) == (channels, faces)
-    assert len(cells) == pytest.approx(overlap * faces, rel=1e-5)
-    assert cells.areas.sum() / 1e6 / faces == pytest.approx(area, abs=1e-3)
-    if nearest:
-        assert len(wl.build(path, cells="nearest")) == nearest * faces
+    detector = Detector(real_file(f"wires/{name}.json.bz2"))
+    check_counts(detector, *COUNTS[name])
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset_has_the_counts_of_its_detector(preset):
-    channels, faces, overlap, _, _ = COUNTS[PRESETS[preset]]
-    cells = wl.build(preset)
-    assert len(cells.channel_ids) == channels
-    assert len(cells) == pytest.approx(overlap * faces, rel=1e-6)
+    check_counts(Detector(preset), *COUNTS[PRESETS[preset]])
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_preset_has_the_wires_and_triples_of_its_file(preset, real_file):
-    path = real_file(f"wires/{PRESETS[preset]}.json.bz2")
-    ours, real = (open_detector(source, "all").faces for source in (preset, path))
+def check_counts(detector, channels, faces, overlap, area, nearest):
+    cells = detector.build()
+    assert (len(cells.channel_ids), len(cells.faces)) == (channels, faces)
+    assert len(cells) == pytest.approx(overlap * faces, rel=1e-5)
+    assert cells.areas.sum() / 1e6 / faces == pytest.approx(area, abs=1e-3)
+    if nearest:
+        assert len(detector.build(cells="nearest")) == nearest * faces
+
+
+def test_protodune_vd_has_the_fingerprints_of_the_v5_wires():
+    detector = Detector("protodune-vd")
+    assert [detector.build(anode).fingerprint for anode in (0, 1, 4, 5)] == [
+        "b13e4644a9f9b643",
+        "d6ab3e72695175d5",
+        "4618b88991153eff",
+        "1036792c87437c2f",
+    ]
+
+
+@pytest.mark.parametrize(("preset", "name"), (PRESETS | VD).items())
+def test_preset_has_the_wires_and_triples_of_its_file(preset, name, real_file):
+    detectors = Detector(preset), Detector(real_file(f"wires/{name}.json.bz2"))
+    ours, real = (detector.faces("all") for detector in detectors)
     for a, b in zip(ours, real, strict=True):
         assert (str(a.source), a.side) == (str(b.source), b.side)
         np.testing.assert_allclose(a.depths, b.depths, atol=0.01)
@@ -61,7 +77,7 @@ def test_preset_has_the_wires_and_triples_of_its_file(preset, real_file):
             assert np.array_equal(x.channels, y.channels)
             np.testing.assert_allclose(x.positions, y.positions, atol=0.05)
     last = real[-1].source.anode
-    assert wl.build(preset, last).fingerprint == wl.build(path, last).fingerprint
+    assert len({detector.build(last).fingerprint for detector in detectors}) == 1
 
 
 @pytest.mark.parametrize(

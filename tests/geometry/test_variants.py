@@ -1,5 +1,7 @@
 """Configs that change a preset or a wires file."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import wirelap as wl
 from tests.geometry.detectors import faces_of, moved, triples, write_face
 from wirelap.geometry import write_wires
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*channel IDs differ")
 TWO = [{"ident": 0}, {"ident": 1, "position": [0, 0, 300]}]
 
 
@@ -88,11 +91,59 @@ def test_a_new_height_keeps_the_channels_of_a_wrapped_anode():
     assert np.array_equal(lower.wire_rows(0, 2), base.wire_rows(0, 2))
 
 
+@pytest.mark.parametrize("anode", [0, 5])
+def test_stacked_faces_share_their_induction_wires(anode):
+    cells = build(anode, extends="protodune-vd", height=100.0, width=120.0)
+    upper, lower = cells.layout
+    assert upper.region[0, 0] == pytest.approx(lower.region[1, 0], abs=0.1)
+    assert upper.side == lower.side and len(cells.groups) == 4
+    # Just either side of the cut, U and V read alike, and W does not.
+    z = np.linspace(*upper.region[:, 1], 200)[25:-25]
+    above, below = (
+        cells.rows_at(f, np.c_[0 * z, 0 * z + y, z])
+        for f, y in enumerate([upper.region[0, 0], lower.region[1, 0]])
+    )
+    assert above.min() >= 0 and np.array_equal(above[:2], below[:2])
+    assert (above[2] - below[2] == 24).all()
+
+
 def test_a_resized_preset_keeps_its_halves_and_shared_planes():
     cells = build("all", extends="icarus", height=90.0, width=120.0)
     assert len(cells.faces) == 8 and sizes(cells)[0] == 8 * 30
     assert np.array_equal(cells.wire_rows(0, 1), cells.wire_rows(4, 1))
     assert cells.areas.sum() == pytest.approx(4 * 90 * 120, rel=1e-3)
+
+
+def test_build_says_when_the_channel_ids_are_not_the_parents(cli, tmp_path):
+    (path := tmp_path / "v.toml").write_text('extends = "iceberg"\nplanes.W.pitch = 4.8')
+    said = "differ from those of iceberg in 2 of 6 planes.*face 0, plane W .* 800, 801.* 1040, 1041"
+    with pytest.warns(UserWarning, match=said):
+        cells = wl.build(path)
+    # The faces' channels are swapped, as they always were for this config.
+    assert cells.layout[0].planes[2].channels.tolist() == list(range(800, 1040))
+    run = cli("build", path, "-o", tmp_path / "wires.json")
+    assert run.returncode == 0 and re.search(said, run.stderr)
+
+
+def test_a_redrawn_plane_of_a_file_moves_later_anodes_ids(toy_file):
+    with pytest.warns(UserWarning, match=r"toy.json in 6 of 6 planes"):
+        build(1, wires=toy_file, planes={"W": {"pitch": 3.0}})
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_same_ids_are_not_remarked_on(toy_file):
+    changes = {"dead_channels": [3], "planes": {"W": {"offset": [1, 1]}}}
+    for parent in ({"extends": "toy"}, {"wires": toy_file}):
+        assert build(**parent, **changes).dead.sum() == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_pitches_and_angles_that_info_prints_change_nothing(cli, tmp_path):
+    parent = wl.build("iceberg")
+    parent.save(tmp_path / "map.h5")
+    row = re.search(r"\+x.*%(.*)", cli("info", tmp_path / "map.h5").stdout)[1].split()
+    planes = {p: {"pitch": float(row[k]), "angle": float(row[3 + k])} for k, p in enumerate("UVW")}
+    assert build(extends="iceberg", planes=planes).fingerprint == parent.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -101,6 +152,7 @@ def test_a_resized_preset_keeps_its_halves_and_shared_planes():
         ({"dead_channels": [252]}, "no channel has the ID 252"),
         ({"planes": {"W": {"count": 99}}}, "planes.W: 99 wires .* do not fit"),
         ({"planes": {"V": {"first_channel": 5}}}, "run into those of anode 0, plane U"),
+        ({"stacked": True}, "neither `wrapped`"),
         ({"planes": {"V": {"angle": 35.7}}}, "parallel"),
         ({"planes": {"V": {"numbering": [{}]}}}, "each of the 2 faces"),
         ({"anodes": [{"ident": 0, "planes": {"U": {"shared_with": 4}}}]}, "no earlier anode"),

@@ -80,6 +80,41 @@ def test_tpcs_that_share_channels_are_one_anode(tmp_path):
     assert wl.build(path, "all").faces == [(0, 0), (1, 1)]
 
 
+def without_tpc(text):
+    return "\n".join("\t".join(np.delete(line.split("\t"), 1)) for line in text.splitlines())
+
+
+def test_a_dump_needs_no_tpc_column(wanted, tmp_path):
+    path, text = tmp_path / "w.txt", dump({0: FACE})
+    for saved in (without_tpc(text), without_tpc(text).removeprefix("# ")):
+        path.write_text(saved)
+        assert wl.build(path).fingerprint == wanted
+    path.write_text(text + without_tpc(text))
+    with pytest.raises(wl.InputError, match=f"line {text.count(chr(10)) + 2}: .* every line or"):
+        wl.build(path)
+
+
+@pytest.mark.parametrize("form", ["tpc", "no tpc", "flat"])
+def test_two_faces_under_one_tpc_are_read(form, tmp_path):
+    faces = faces_of(TOY)
+    if form == "flat":
+        faces = [moved(face, lambda p: np.r_[5 * np.sign(p[0]), p[1:]]) for face in faces]
+    text = dump({7: [front + back for front, back in zip(*faces, strict=True)]})
+    (path := tmp_path / "w.txt").write_text(without_tpc(text) if form == "no tpc" else text)
+    cells, anode = wl.build(path, "all"), 0 if form == "no tpc" else 7
+    assert cells.faces == [(anode, 0), (anode, 1)]
+    assert np.array_equal(cells.cells_chans, TOY.cells_chans)
+    assert np.array_equal(cells.drift, TOY.drift)
+
+
+def test_faces_that_look_the_same_way_need_their_own_tpc(tmp_path):
+    behind = moved(FACE, lambda point: point + np.array([500, 0, 0]))
+    text = dump({0: [one + other for one, other in zip(FACE, behind, strict=True)]})
+    (path := tmp_path / "w.txt").write_text(text)
+    with pytest.raises(wl.InputError, match=r"x = 9 to 509 mm, so this is several faces.* tpc"):
+        wl.build(path)
+
+
 def tilted(point):
     return point + np.array([point[1], 0, 0])
 

@@ -92,6 +92,7 @@ class DetectorConfig(Versioned):
     height: Length | None = None
     width: Length | None = None
     wrapped: StrictBool | None = None
+    stacked: StrictBool | None = None
     planes: DetectorPlanes = Field(default_factory=DetectorPlanes)
     anodes: Annotated[tuple[AnodeConfig, ...], Field(min_length=1, max_length=10_000)] | None = None
     dead_channels: tuple[Ident, ...] = ()
@@ -103,6 +104,8 @@ class DetectorConfig(Versioned):
             raise ValueError("anodes: two have the same ident")
         if self.extends is not None and self.wires is not None:
             raise ValueError("give `extends` or `wires`, not both")
+        if self.stacked and (self.wrapped or self.wires is not None):
+            raise ValueError("`stacked` goes with neither `wrapped` nor `wires`")
         if self.extends is not None or self.wires is not None:
             return self
         if self.units is not None:

@@ -48,7 +48,7 @@ def resolve(config: DetectorConfig, path: Path | None = None, _depth: int = 0) -
         return validate(DetectorConfig, changes, source)
     if _depth > _MAX_DEPTH:
         raise InputError(f"{source}: extends: the files extend each other in a circle")
-    parent = _parent(config.extends, folder, source)
+    parent = parent_file(config.extends, path)
     base = read_detector(parent, _depth + 1).model_dump(exclude_unset=True, exclude={"description"})
     base.setdefault("planes", {})
     _drop_dependents(base, changes)
@@ -62,8 +62,9 @@ def _beside(folder: Path, name: str) -> Path | None:
     return path if os.path.isfile(path) else None  # noqa: PTH113
 
 
-def _parent(name: str, folder: Path, source: object) -> Path:
-    """The TOML file that `extends` names."""
+def parent_file(name: str, path: Path | None) -> Path:
+    """The TOML file that `extends = name` means in the config at `path`."""
+    source, folder = path or "config", path.parent if path else Path()
     presets = detector_presets()
     if name.lower().endswith(".toml"):
         if parent := _beside(folder, name):
@@ -95,9 +96,9 @@ def _stale_keys(base: Tables, changes: Tables, old: Tables, new: Tables) -> set[
     stale = set()
     if _differs(old, new, "pitch", "angle") or (wider and angle != 90):
         stale |= {"count", "shift", "back_shift", "channels", "numbering"}
-    if taller and angle != 0:
+    if (taller or _differs(base, changes, "stacked")) and angle != 0:
         stale |= {"count", "shift", "back_shift", "numbering"}
-    if _differs(base, changes, "wrapped") or _differs(old, new, "count"):
+    if _differs(base, changes, "wrapped", "stacked") or _differs(old, new, "count"):
         stale |= {"channels", "numbering"}
     return stale
 
@@ -107,7 +108,7 @@ def _drop_dependents(base: Tables, changes: Tables) -> None:
     renumbered = []
     for k, name in enumerate(PLANES):
         old, new = base["planes"].get(name, {}), changes.get("planes", {}).get(name, {})
-        stale = _stale_keys({"wrapped": False} | base, changes, old, new)
+        stale = _stale_keys({"wrapped": False, "stacked": False} | base, changes, old, new)
         for key in stale:
             old.pop(key, None)
         if "shift" in stale:

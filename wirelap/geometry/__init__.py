@@ -1,11 +1,10 @@
 """From wires to cells, and maps to and from files. Nothing here imports torch."""
 
-from wirelap.geometry.building import build
-from wirelap.geometry.cellmap import CellMap
+from wirelap.geometry.cellmap import CellMap, load
+from wirelap.geometry.detector import Detector, build
 from wirelap.geometry.face import Face
-from wirelap.geometry.map_file import load
-from wirelap.geometry.sources.wirecell_writer import write_wires
+from wirelap.geometry.sources.wires_file import write_wires
 from wirelap.geometry.strips import Strips
 from wirelap.geometry.summary import summarize
 
-__all__ = ["CellMap", "Face", "Strips", "build", "load", "summarize", "write_wires"]
+__all__ = ["CellMap", "Detector", "Face", "Strips", "build", "load", "summarize", "write_wires"]

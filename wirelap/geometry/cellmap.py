@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from wirelap.configs import DetectorConfig
 from wirelap.errors import InputError
-from wirelap.geometry import polygons, rows
+from wirelap.geometry import map_file, polygons, rows
 from wirelap.geometry.cells import Definition
 from wirelap.geometry.face import Face
 from wirelap.geometry.wires import Bools, Floats, Ints
@@ -48,9 +48,10 @@ class CellMap:
         return len(self.areas)
 
     def __repr__(self) -> str:
+        faces = self.faces if len(self.layout) <= 4 else len(self.layout)
         return (
             f"CellMap({self.source!r}, {self.definition}, cells={len(self):,}, "
-            f"channels={len(self.channel_ids):,}, faces={self.faces})"
+            f"channels={len(self.channel_ids):,}, faces={faces})"
         )
 
     @property
@@ -163,9 +164,12 @@ class CellMap:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the map as HDF5. An old file stays whole until the new one is."""
-        from wirelap.geometry.map_file import save
+        map_file.write(path, vars(self))
 
-        save(self, path)
+
+def load(path: str | os.PathLike[str]) -> CellMap:
+    """Read a map that `CellMap.save` or `wirelap build` wrote."""
+    return CellMap(**map_file.read(path))
 
 
 def _index(name: str, index: object, count: int) -> int:

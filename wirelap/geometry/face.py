@@ -16,7 +16,7 @@ _FLAT = 1e-2  # a plane's thickness over its size
 _FARTHEST = 1e10  # mm; rounding starts to move wires beyond this
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Face:
     """Points on a face are (..., 2): the detector coordinates `axes`, in mm."""
 
@@ -25,6 +25,16 @@ class Face:
     side: int  # +1 or -1: the side of the wires, along `axis`, where the drift volume lies
     depths: Floats  # (3,) the coordinate of U, V and W along `axis`
     planes: tuple[Strips, ...]
+
+    def __repr__(self) -> str:
+        height, width = np.ptp(self.region, axis=0)
+        wires = [len(plane.strip) for plane in self.planes]
+        return f"Face({self.source}, drift={self.drift}, {height:.0f} x {width:.0f} mm, {wires=})"
+
+    @property
+    def drift(self) -> str:
+        """Where the drift volume lies from the wires, such as "+x"."""
+        return ("+" if self.side > 0 else "-") + "xyz"[self.axis]
 
     @property
     def axes(self) -> list[int]:
@@ -80,6 +90,7 @@ def _measure(wires: FaceWires, anode: list[FaceWires]) -> Face:
     extent = np.max([np.ptp(plane.ends, axis=(0, 1)) for plane in wires.planes], axis=0)
     axis = int(extent.argmin())
     if extent[axis] > _FLAT * extent.max():
+        _check_one_depth(wires, _FLAT * extent.max())
         raise InputError("its planes do not lie at right angles to x, y or z")
     planes = tuple(_strips(*item, axis) for item in zip(PLANES, wires.planes, strict=True))
     for j, k in combinations(range(3), 2):
@@ -97,6 +108,20 @@ def _measure(wires: FaceWires, anode: list[FaceWires]) -> Face:
     if (face.region[1] <= face.region[0]).any():
         raise InputError("its three planes do not overlap")
     return face
+
+
+def _check_one_depth(wires: FaceWires, tolerance: float) -> None:
+    """Name the cause where each wire lies flat, but a plane is in several layers."""
+    for axis in range(3):
+        depths = [plane.ends[..., axis] for plane in wires.planes]
+        if max(np.ptp(ends, axis=1).max() for ends in depths) < 1e-3 * tolerance:
+            for name, ends in zip(PLANES, depths, strict=True):
+                if np.ptp(ends) > tolerance / 2:
+                    raise InputError(
+                        f"plane {name} has wires from {'xyz'[axis]} = {ends.min():g} to "
+                        f"{ends.max():g} mm, so this is several faces; give each its own number "
+                        "(in a LArSoft dump, in the tpc column)"
+                    )
 
 
 def _strips(name: str, wires: Wires, axis: int) -> Strips:

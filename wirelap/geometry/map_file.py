@@ -1,4 +1,4 @@
-"""Maps as HDF5 files. `docs/maps.md` describes the layout."""
+"""A `CellMap`'s fields to and from an HDF5 file, whose layout `docs/maps.md` describes."""
 
 import os
 import zlib
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from wirelap.configs import DetectorConfig
 from wirelap.errors import InputError
 from wirelap.files import replacing
-from wirelap.geometry.cellmap import CellMap
 from wirelap.geometry.cells import FINDERS
 from wirelap.geometry.face import measure_faces
 from wirelap.geometry.wires import FaceWires, Wires
@@ -21,6 +20,7 @@ from wirelap.memory import check_memory
 
 FORMAT_VERSION = 1
 Arrays = dict[str, NDArray[Any]]
+Fields = dict[str, Any]
 
 # The type and shape of each dataset, for N cells, C channels, F faces and W wires.
 _OF_MAP: dict[str, tuple[str, tuple[str | int, ...]]] = {
@@ -46,14 +46,16 @@ _DATASETS = (
 )
 
 
-def save(cells: CellMap, path: str | os.PathLike[str]) -> None:
-    """Write a map."""
-    planes = [plane for face in cells.layout for plane in face.source.planes]
-    config = cells.config.model_dump_json(exclude_unset=True) if cells.config else ""
-    texts = (cells.definition, cells.source, cells.source_hash, config)
+def write(path: str | os.PathLike[str], fields: Fields) -> None:
+    """Write the fields of a map. Of its faces only the wires are stored."""
+    faces = [face.source for face in fields["layout"]]
+    planes = [plane for face in faces for plane in face.planes]
+    config = fields["config"].model_dump_json(exclude_unset=True) if fields["config"] else ""
+    texts = (fields["definition"], fields["source"], fields["source_hash"], config)
     values = (
-        {name: getattr(cells, name) for name in (*_OF_MAP, "faces")}
+        {name: fields[name] for name in _OF_MAP}
         | {
+            "faces": [(face.anode, face.ident) for face in faces],
             "wire_counts": np.reshape([len(plane.channels) for plane in planes], (-1, 3)),
             "wire_ends": np.concatenate([plane.ends for plane in planes]),
             "wire_channels": np.concatenate([plane.channels for plane in planes]),
@@ -68,15 +70,15 @@ def save(cells: CellMap, path: str | os.PathLike[str]) -> None:
             file.create_dataset(name, data=array).attrs["crc32"] = zlib.crc32(array.data)
 
 
-def load(path: str | os.PathLike[str]) -> CellMap:
-    """Read a map that `CellMap.save` or `wirelap build` wrote."""
+def read(path: str | os.PathLike[str]) -> Fields:
+    """The fields of a stored map, checked."""
     Path(path).open("rb").close()  # a missing file gets the usual error, not HDF5's
     if not h5py.is_hdf5(path):
         raise InputError(f"{path}: not a map, since it is not HDF5; make one with `wirelap build`")
     try:
         with open_hdf5(path) as file:
             _check_version(file)
-            arrays = _read(file)
+            arrays = _read_arrays(file)
         return _assemble(arrays)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -96,7 +98,7 @@ def _check_version(file: h5py.File) -> None:
         raise ValueError(f"format_version is {version}")
 
 
-def _read(file: h5py.File) -> Arrays:
+def _read_arrays(file: h5py.File) -> Arrays:
     sizes: dict[str | int, int] = {2: 2, 3: 3}
     for name, (dtype, shape) in _DATASETS.items():
         found = file.get(name)
@@ -115,7 +117,7 @@ def _read(file: h5py.File) -> Arrays:
     return arrays
 
 
-def _assemble(arrays: Arrays) -> CellMap:
+def _assemble(arrays: Arrays) -> Fields:
     definition, source, source_hash, config = (arrays[name].item().decode() for name in _TEXTS)
     if definition not in FINDERS:
         raise ValueError(f"unknown definition {definition!r}")
@@ -131,7 +133,7 @@ def _assemble(arrays: Arrays) -> CellMap:
         FaceWires(anode, ident, tuple(planes[3 * f : 3 * f + 3]))
         for f, (anode, ident) in enumerate(arrays["faces"].tolist())
     ]
-    return CellMap(
+    return dict(
         **{name: arrays[name] for name in _OF_MAP},
         layout=measure_faces(faces),
         definition=definition,

@@ -12,7 +12,7 @@ COLLINEAR = 0.05  # mm along the pitch
 _ALONG_AXIS = 1e-4  # radians: a smaller tilt from an axis is rounding in the source
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Strips:
     """One plane with S strips and n >= S wires. Points are (..., 2), on the face's two axes.
 
@@ -26,6 +26,10 @@ class Strips:
     reach: Floats  # (n, 2) the part of its strip that a wire owns, measured along `along`
     ends: Floats  # (n, 2, 2)
     channels: Ints  # (n,) IDs
+
+    def __repr__(self) -> str:
+        angle = round(self.angle, 4) + 0
+        return f"Strips(wires={len(self.strip):,}, pitch={self.pitch:.6g}, angle={angle:g})"
 
     @property
     def along(self) -> Floats:

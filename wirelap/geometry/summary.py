@@ -29,7 +29,7 @@ def summarize(cells: CellMap) -> dict[str, Any]:
             {
                 "anode": face.source.anode,
                 "face": face.source.ident,
-                "drift": ("+" if face.side > 0 else "-") + "xyz"[face.axis],
+                "drift": face.drift,
                 "cells": int(count),
                 "area_m2": face.area / 1e6,
                 "coverage": float(area) / face.area,

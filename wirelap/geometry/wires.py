@@ -16,15 +16,18 @@ Bools = NDArray[np.bool_]
 Anodes = int | Iterable[int] | str | None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Wires:
     """The wires of one plane, in any order."""
 
     ends: Floats  # (n, 2, 3): both ends in detector x, y, z, in mm
     channels: Ints  # (n,): channel IDs
 
+    def __repr__(self) -> str:
+        return f"Wires({len(self.channels):,})"
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class FaceWires:
     """The U, V and W wires of one face."""
 
@@ -35,6 +38,9 @@ class FaceWires:
     def __str__(self) -> str:
         return f"anode {self.anode}, face {self.ident}"
 
+    def __repr__(self) -> str:
+        return f"FaceWires({self}, wires={[len(plane.channels) for plane in self.planes]})"
+
 
 def by_anode(faces: list[FaceWires]) -> dict[Any, list[FaceWires]]:
     """The faces of each anode ident."""
@@ -44,14 +50,11 @@ def by_anode(faces: list[FaceWires]) -> dict[Any, list[FaceWires]]:
     return anodes
 
 
-def choose_anodes(faces: list[FaceWires], anode: Anodes) -> list[FaceWires]:
+def choose_anodes(anodes: dict[Any, list[FaceWires]], anode: Anodes) -> list[FaceWires]:
     """The faces of some anodes, in the order asked for; `None` is the first anode."""
-    anodes = by_anode(faces)
-    if not faces:
-        raise InputError("holds no anode with a face")
     wanted: list[Any]
     if anode is None:
-        wanted = [faces[0].anode]
+        wanted = list(anodes)[:1]
     elif isinstance(anode, str):
         wanted = list(anodes) if anode == "all" else [anode]
     else:

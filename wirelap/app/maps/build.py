@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-from wirelap.app.progress import progress
+from wirelap.app.progress import note, progress
 from wirelap.app.terminal import printable
 from wirelap.errors import InputError, naming
 from wirelap.files import check_output, replacing
-from wirelap.geometry import CellMap, write_wires
-from wirelap.geometry.building import map_detector
+from wirelap.geometry import CellMap, Detector, write_wires
 from wirelap.geometry.cells import Definition
-from wirelap.geometry.sources import open_detector
 from wirelap.geometry.wires import Anodes
 
 _MAPS = (".h5", ".hdf5", ".hdf")
@@ -23,19 +21,22 @@ def build_file(
     """Build `source` into `output`, and say what was written."""
     name = output.name.lower()
     with progress("Building"):
-        detector = open_detector(source, _idents(anodes), units)
+        detector, chosen = Detector(source, units), _idents(anodes)
         for path in (Path(source), detector.wires_file):
             check_output(output, _MAPS + _TENSORS + _WIRES, path)
         if name.endswith(_WIRES):
-            write_wires(detector.faces, output)
-            made = f"{sum(len(p.ends) for f in detector.faces for p in f.source.planes):,} wires"
+            write_wires(faces := detector.faces(chosen), output)
+            made = f"{sum(len(p.ends) for f in faces for p in f.source.planes):,} wires"
         else:
+            built = detector.build(chosen, cells)
+            faces = built.layout
             with naming(source):
-                built = map_detector(detector, cells)
                 built = built if rows == "ascending" else built.with_rows(rows)
             (write_cells_chans if name.endswith(_TENSORS) else CellMap.save)(built, output)
             made = f"{len(built):,} cells on {len(built.channel_ids):,} channels"
-    idents = dict.fromkeys(str(face.source.anode) for face in detector.faces)
+    if message := detector.renumbering(faces):
+        note(message)
+    idents = dict.fromkeys(str(face.source.anode) for face in faces)
     return printable(f"{output}: {made}, of anode {', '.join(idents)}")
 
 

@@ -104,10 +104,10 @@ def plot(
 ) -> None:
     """Draw a face, a zoom with wires and cells, and one channel's cells."""
     from wirelap.app.plots.frames import save
-    from wirelap.app.plots.maps import map_figure
+    from wirelap.app.plots.maps import plot_map
     from wirelap.files import check_output
     from wirelap.geometry import load
 
     check_output(output, (".png", ".pdf", ".svg", ".jpg"), map_file)
     views = [item.value for item in view or View]
-    save(map_figure(load(map_file), views, face, zoom, size, channel), output, dpi=110)
+    save(plot_map(load(map_file), views, face, zoom, size, channel), output, dpi=110)

@@ -39,7 +39,8 @@ def summary_text(summary: dict[str, Any]) -> str:
     faces = [["", "anode", "face", "drift", "cells", "m2", "coverage", "pitch, mm", "angle"]]
     for index, f in enumerate(summary["by_face"]):
         sizes = [f"{f['cells']:,}", f"{f['area_m2']:.3f}", f"{f['coverage']:.2%}"]
-        wires = [" ".join(f"{round(x, 2) + 0:g}" for x in f[key]) for key in ("pitch", "angle")]
+        # In full: a rounded pitch, copied into a variant, would number its channels afresh.
+        wires = [" ".join(f"{round(x, 6) + 0:.12g}" for x in f[key]) for key in ("pitch", "angle")]
         faces.append([str(index), f["anode"], f["face"], f["drift"], *sizes, *wires])
     lines = [
         "{source}: {cells:,} cells ({definition}) on {channels:,} channels".format(**summary),

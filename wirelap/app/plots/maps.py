@@ -8,6 +8,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from wirelap.app.plots.notebook import NotebookFigure
 from wirelap.app.terminal import printable
 from wirelap.configs import PLANES
 from wirelap.errors import InputError
@@ -15,29 +16,41 @@ from wirelap.geometry import CellMap, Face
 from wirelap.geometry.wires import Floats
 
 _PLANE_COLOURS = ("#d55e00", "#0072b2", "#009e73")
+_VIEWS = ("face", "zoom", "channel")
 _HEIGHT = 6.0  # inches
 _WIRES_SHOWN = 40  # of each plane, on a whole face
 _ZOOM_PITCHES = 9
 _MOST_POLYGONS = 200_000
 
 
-def map_figure(
+def plot_map(
     cells: CellMap,
-    views: Sequence[str] = ("face", "zoom", "channel"),
+    views: Sequence[str] | str = _VIEWS,
     face: int = 0,
     zoom: tuple[float, float] | None = None,
     size: float | None = None,
     channel: int | None = None,
 ) -> Figure:
-    """One panel for each view. `zoom` is the centre of a square of side `size`, in mm."""
+    """Draw a map, as `wirelap plot` does. A notebook shows the figure; `savefig` writes it.
+
+    Args:
+        views: a panel for each: "face" (the wires), "zoom" (cells) and "channel" (its cells).
+        face: an index into `cells.faces`.
+        zoom: the zoom's centre on the face's two axes, in mm. By default, the face's middle.
+        size: the zoom's side in mm. By default, nine W pitches.
+        channel: the ID whose cells to draw. By default, a U channel with the most wires.
+    """
+    views = [views] if isinstance(views, str) else views
+    if not views or not set(views) <= set(_VIEWS):
+        raise InputError(f"views must be some of {', '.join(_VIEWS)}, not {views!r:.60}")
     if not 0 <= face < len(cells.faces):
-        raise InputError(f"--face {face}: the map's faces count from 0 to {len(cells.faces) - 1}")
+        raise InputError(f"face {face}: the map's faces count from 0 to {len(cells.faces) - 1}")
     layout = cells.layout[face]
     window = _window(layout, zoom, size)
     height, width = np.ptp(layout.region, axis=0)
     shape = float(np.clip(width / height, 0.5, 1.5))
     widths = [(1.0 if view == "zoom" else shape) * (_HEIGHT - 1.2) for view in views]
-    figure = Figure(figsize=(sum(widths) + len(views), _HEIGHT), layout="constrained")
+    figure = NotebookFigure(figsize=(sum(widths) + len(views), _HEIGHT), layout="constrained")
     figure.suptitle(printable(cells.source), parse_math=False)
     panels = figure.subplots(1, len(views), width_ratios=widths, squeeze=False)[0]
     for axes, view in zip(panels, views, strict=True):
@@ -62,11 +75,11 @@ def _window(face: Face, zoom: tuple[float, float] | None, size: float | None) ->
             f"{'xyz'[a]} {x:.0f} to {y:.0f}"
             for a, x, y in zip(face.axes, *face.region, strict=True)
         )
-        raise InputError(f"--zoom: the centre must lie on the face: {', '.join(spans)} mm")
+        raise InputError(f"zoom: the centre must lie on the face: {', '.join(spans)} mm")
     if size is None:
         size = _ZOOM_PITCHES * face.planes[2].pitch
     if not 0.01 <= size <= 1e6:
-        raise InputError(f"--size must be from 0.01 to 1e6 mm, not {size}")
+        raise InputError(f"size must be from 0.01 to 1e6 mm, not {size}")
     return np.stack([center - size / 2, center + size / 2])
 
 
@@ -98,7 +111,7 @@ def _draw_zoom(axes: Axes, cells: CellMap, face: int, window: Floats) -> None:
         near &= (cells.centers[:, axis] > low - margin) & (cells.centers[:, axis] < high + margin)
     if (count := np.count_nonzero(near)) > _MOST_POLYGONS:
         raise InputError(
-            f"--size: {count:,} cells are too many to draw; the limit is {_MOST_POLYGONS:,}"
+            f"size: {count:,} cells are too many to draw; the limit is {_MOST_POLYGONS:,}"
         )
     shown = cells.select(near)
     # Neighbours differ by one in a wire, so they never get the same shade.
@@ -136,7 +149,7 @@ def _row(cells: CellMap, channel: int) -> int:
     ids = cells.channel_ids.tolist()
     if channel not in ids:
         raise InputError(
-            f"--channel {channel}: the map's IDs lie in {min(ids)} to {max(ids)}, without it"
+            f"channel {channel}: the map's IDs lie in {min(ids)} to {max(ids)}, without it"
         )
     return int(ids.index(channel))
 

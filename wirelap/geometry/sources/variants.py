@@ -1,7 +1,12 @@
-"""A config's changes to a wires file. Planes that it leaves alone keep their own wires."""
+"""The wires of a config that names a wires file and changes some of its parameters.
+
+A plane that is only moved, or left alone, keeps its own wires. One with a new pitch, angle, size
+or count is drawn afresh as a `Grid`, and the channel IDs after it shift to make room.
+"""
 
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,13 +14,19 @@ from wirelap.configs import PLANES, DetectorConfig
 from wirelap.errors import InputError, naming
 from wirelap.geometry.face import Face, measure_faces
 from wirelap.geometry.limits import check_wires
-from wirelap.geometry.sources.drawing import Grid, check_crossings, wrap
-from wirelap.geometry.sources.renumbering import Redrawn, renumber
-from wirelap.geometry.wires import FaceWires, Floats, Wires, choose_anodes
+from wirelap.geometry.sources.parametric import Grid, check_crossings, wrap
+from wirelap.geometry.wires import FaceWires, Floats, Ints, Wires, by_anode, choose_anodes
 
 _REDRAWING = {"pitch", "angle", "height", "width", "count"}
 _MOVING = {"offset", "shift", "depth"}
 _FRAME = 10.0  # mm between the W planes of an anode that gains a second face
+
+
+class Redrawn(NamedTuple):
+    """Wires whose channels count from 0, and the IDs of the wires that they replace."""
+
+    old_channels: Ints
+    wires: list[Wires]
 
 
 def vary(faces: list[FaceWires], config: DetectorConfig) -> list[FaceWires]:
@@ -33,7 +44,7 @@ def vary(faces: list[FaceWires], config: DetectorConfig) -> list[FaceWires]:
             anode = _Anode(list(members), measured[0], config, stretch)
             varied += anode.vary(redrawn)
         check_wires(count := count + sum(len(p.ends) for p in varied[-1].planes))
-    return renumber(varied, redrawn)
+    return _renumber(varied, redrawn)
 
 
 def _check_keys(config: DetectorConfig, faces: list[FaceWires]) -> None:
@@ -42,8 +53,9 @@ def _check_keys(config: DetectorConfig, faces: list[FaceWires]) -> None:
         for k, name in enumerate(PLANES)
         for key in sorted(config.planes[k].model_fields_set - _REDRAWING - _MOVING)
     ]
+    anodes = by_anode(faces)
     for anode in config.anodes or ():
-        choose_anodes(faces, anode.ident)
+        choose_anodes(anodes, anode.ident)
         refused += [
             f"anodes.{key}" for key in sorted(anode.model_fields_set - {"ident", "position"})
         ]
@@ -148,3 +160,39 @@ class _Anode:
             if anode.ident == front.source.anode and anode.position is not None:
                 move += anode.position - self.origin
         return move
+
+
+def _renumber(faces: list[FaceWires], redrawn: list[Redrawn]) -> list[FaceWires]:
+    """Start each new plane at its old first ID, and move later IDs by what it grew or shrank."""
+    if not redrawn:
+        return faces
+    old: dict[int, Ints] = {}
+    counts: dict[int, int] = {}
+    start_of: dict[Wires, int] = {}
+    for item in redrawn:
+        ids = np.unique(item.old_channels)
+        start, count = int(ids[0]), max(int(w.channels.max(initial=0)) for w in item.wires) + 1
+        if len(old.setdefault(start, ids)) != len(ids) or counts.setdefault(start, count) != count:
+            raise _shared(start)
+        start_of |= dict.fromkeys(item.wires, start)
+    every = np.sort(np.concatenate(list(old.values())))
+    for channel in every[1:][np.diff(every) == 0][:1]:
+        raise _shared(channel)
+    starts = np.array(sorted(old))
+    # Only the IDs that follow the first without a gap are sure to be free for reuse.
+    freed = [np.count_nonzero(old[s] - s == np.arange(len(old[s]))) for s in starts]
+    growth = np.r_[0, np.cumsum(np.array([counts[s] for s in starts]) - freed)]
+
+    def numbered(wires: Wires) -> Wires:
+        anchor = start_of.get(wires, wires.channels)
+        ids = anchor + growth[starts.searchsorted(anchor)]
+        return Wires(wires.ends, ids + wires.channels if wires in start_of else ids)
+
+    return [replace(face, planes=tuple(map(numbered, face.planes))) for face in faces]
+
+
+def _shared(channel: int) -> InputError:
+    return InputError(
+        f"channel {channel} joins wires of different faces, in a way that is not wrapping, "
+        "so its plane cannot be drawn afresh"
+    )

@@ -1,20 +1,27 @@
-"""Wire-Cell wires files: JSON lists of anodes, faces, planes, wires and points."""
+"""The JSON of a Wire-Cell wires file, to faces and back, for `wires_file`.
+
+It holds five lists: anodes, faces, planes, wires and points. An item refers to those of the next
+list by index, as in `{"Wire": {"channel": 7, "tail": 0, "head": 1, ...}}`.
+"""
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from wirelap.errors import InputError
+from wirelap.geometry.face import Face
 from wirelap.geometry.limits import check_wires
 from wirelap.geometry.wires import FaceWires, Ints, Wires
 from wirelap.memory import check_memory
 
+Store = dict[str, list[dict[str, Any]]]
 _WHOLE: set[type] = {int}
 _NUMBER: set[type] = {int, float}
 
@@ -111,3 +118,52 @@ def _checked(indices: Ints, size: int, place: str, target: str) -> Ints:
             f"{place}[{bad[0]}] refers to index {indices[tuple(bad)]} of {size} {target}"
         )
     return indices
+
+
+def format_store(faces: Sequence[Face]) -> bytes:
+    """The JSON of a wires file that holds `faces`, in mm."""
+    store: Store = {name: [] for name in ("anodes", "faces", "planes", "wires", "points")}
+    for ident, members in groupby(faces, lambda face: face.source.anode):
+        first_wire = len(store["wires"])
+        _add(store, "Anode", ident=ident, faces=[_add_face(store, face) for face in members])
+        _number_segments(store, first_wire)
+    return to_json({"Store": store})
+
+
+def _add(store: Store, kind: str, **fields: object) -> int:
+    items = store[f"{kind.lower()}s"]
+    items.append({kind: fields})
+    return len(items) - 1
+
+
+def _add_face(store: Store, face: Face) -> int:
+    planes = []
+    for k in range(3):
+        wires = _ordered(face, k)
+        indices = []
+        for i, (channel, ends) in enumerate(
+            zip(wires.channels.tolist(), wires.ends.tolist(), strict=True)
+        ):
+            tail, head = (_add(store, "Point", x=x, y=y, z=z) for x, y, z in ends)
+            indices.append(_add(store, "Wire", ident=i, channel=channel, tail=tail, head=head))
+        planes.append(_add(store, "Plane", ident=k, wires=indices))
+    return _add(store, "Face", ident=face.source.ident, planes=planes)
+
+
+def _ordered(face: Face, k: int) -> Wires:
+    """Wire-Cell expects wires in pitch order, each with its head at the top (or the least z)."""
+    wires, plane = face.source.planes[k], face.planes[k]
+    flat = wires.ends[..., face.axes]
+    backward = (flat[:, 1] - flat[:, 0]) @ plane.along < 0
+    ends = np.where(backward[:, None, None], wires.ends[:, ::-1], wires.ends)
+    order = (flat.mean(axis=1) @ plane.direction).argsort(kind="stable")
+    return Wires(ends[order], wires.channels[order])
+
+
+def _number_segments(store: Store, first_wire: int) -> None:
+    """Count each channel's wires from the top: Wire-Cell finds a channel by its segment 0."""
+    wires = [item["Wire"] for item in store["wires"][first_wire:]]
+    seen: Counter[int] = Counter()
+    for wire in sorted(wires, key=lambda wire: -store["points"][wire["head"]]["Point"]["y"]):
+        wire["segment"] = seen[wire["channel"]]
+        seen[wire["channel"]] += 1

@@ -1,9 +1,10 @@
-"""Finding, unpacking and reading a wires file of any kind."""
+"""Wires files on disk: finding one, unpacking it and telling its format; and writing one."""
 
 import bz2
 import gzip
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -11,9 +12,11 @@ from typing import IO, Any
 import numpy as np
 
 from wirelap.errors import InputError
+from wirelap.files import replacing
+from wirelap.geometry.face import Face
 from wirelap.geometry.limits import MAX_FILE_BYTES
 from wirelap.geometry.sources.larsoft import parse_dump
-from wirelap.geometry.sources.wirecell import parse_store
+from wirelap.geometry.sources.wirecell import format_store, parse_store
 from wirelap.geometry.wires import FaceWires, Wires
 from wirelap.memory import check_memory
 
@@ -29,7 +32,7 @@ def find_file(name: str | os.PathLike[str]) -> Path | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def open_packed(path: Path, mode: str) -> IO[bytes]:
+def _open_packed(path: Path, mode: str) -> IO[bytes]:
     """Open a binary file through the compression that its name ends in."""
     file: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, mode)
     return file
@@ -40,6 +43,8 @@ def read_wires(path: Path, units: str | None = None) -> list[FaceWires]:
     text = _read_text(path)
     is_json = text[:4096].lstrip()[:1] in ("{", "[") or ".json" in path.name.lower()[-9:]
     faces = parse_store(text) if is_json else parse_dump(text)
+    if not faces:
+        raise InputError("holds no anode with a face")
     scale = MM_IN[units or ("mm" if is_json else "cm")]
     with np.errstate(over="ignore"):  # an infinite point is refused with its face
         return [
@@ -48,8 +53,14 @@ def read_wires(path: Path, units: str | None = None) -> list[FaceWires]:
         ]
 
 
+def write_wires(faces: Sequence[Face], path: str | os.PathLike[str]) -> None:
+    """Write `CellMap.layout` for Wire-Cell, as `.json`, `.json.gz` or `.json.bz2`, in mm."""
+    with replacing(path) as draft, _open_packed(draft, "wb") as file:
+        file.write(format_store(faces))
+
+
 def _read_text(path: Path) -> str:
-    with open_packed(path, "rb") as file:
+    with _open_packed(path, "rb") as file:
         try:
             content = file.read(_KEPT_BYTES)
             # A large file is measured before it is kept.

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
-from wirelap.projection.backends.cpu import bundles, sharing, threads, visits
+from wirelap.projection.backends.cpu import threads
+from wirelap.projection.backends.cpu.coincidence import bundles, sharing
+from wirelap.projection.backends.cpu.coincidence import plan as visits
 from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
 

@@ -72,7 +72,7 @@ def test_threads_do_not_spill_into_each_others_cells(monkeypatch, dim, shape):
         for task in reversed(tasks):
             function(task, *shared)
 
-    monkeypatch.setattr("wirelap.projection.backends.cpu.tasks.threads_for", lambda _: 3)
+    monkeypatch.setattr("wirelap.projection.backends.cpu.cells.tasks.threads_for", lambda _: 3)
     monkeypatch.setattr("wirelap.projection.backends.cpu.threads.run", backwards)
     rows = INDEX.repeat(1, 9)
     index = wl.PersistentIndex(rows, 23, dim)

@@ -1,3 +1,8 @@
+import ctypes
+import itertools
+import os
+import runpy
+import sys
 import threading
 
 import pytest
@@ -29,3 +34,44 @@ def test_an_error_in_any_task_is_raised(members, error, failing):
 
     with pytest.raises(error):
         threads.run(work, "ab")
+
+
+def test_every_task_runs_once(members):
+    done = []
+    threads.run(done.append, range(200))
+    assert sorted(done) == list(range(200))
+
+
+def test_ctrl_c_is_never_lost(members):
+    """Python handles a signal on entering a function, so interrupt each entry in its turn."""
+    threads.run(abs, [1, 2])
+    for nth in itertools.count():
+        entered = itertools.count()
+
+        def interrupt(frame, event, _, nth=nth, entered=entered):
+            if frame.f_globals is vars(threads) and event == "call" and next(entered) == nth:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            threads.run(abs, [1, 2])
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.setprofile(None)
+        break
+    assert 2 < next(entered) <= nth, "the call returned although it was interrupted"
+
+
+def test_without_fork_or_openmp(monkeypatch):
+    """As on Windows."""
+
+    def no_library(name):
+        raise OSError(name)
+
+    for name in ("register_at_fork", "sysconf"):
+        monkeypatch.delattr(os, name)
+    monkeypatch.setattr(ctypes, "CDLL", no_library)
+    done = []
+    runpy.run_path(threads.__file__)["run"](done.append, range(20))
+    assert sorted(done) == list(range(20))

@@ -1,16 +1,29 @@
-"""Compiling Numba kernels, with a disk cache that many processes can share."""
+"""Turns Python functions into Numba kernels, and keeps the machine code on disk.
 
+`cpu/` and `runs.py` compile everything through here. A kernel is called from Python, and a helper
+only from kernels. Kernels are closures over their constants, such as the width of a tile, so one
+function has many variants. Each is compiled on first use, which takes seconds, and then stored.
+"""
+
+import pickle
+import re
+import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.serialize import dumps
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+PATIENCE = 30  # seconds to wait for another process that is compiling the same kernel
 
 # Kernels allocate nothing, and without reference counts their loops are free of atomics.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -33,6 +46,7 @@ def subroutine(function: Kernel) -> Kernel:
 
 
 def cpu_features() -> str:
+    """The instruction sets that LLVM compiles for, such as "+avx2,-avx512f"."""
     return str(cpu_target.target_context.codegen().magic_tuple()[2])
 
 
@@ -41,24 +55,85 @@ def register_bytes() -> int:
     return 64 if "+avx512f" in cpu_features() else 32
 
 
+def sources(module: str) -> dict[str, bytes]:
+    """The text of a module, and of every module of the backends that it imports, however
+    indirectly. A package's `__init__.py` is left out, so a kernel must use nothing from one."""
+    found, waiting = {}, [module]
+    while waiting:
+        name = waiting.pop()
+        if name in found or not name.startswith(f"{__package__}."):
+            continue
+        if not hasattr(loaded := sys.modules[name], "__path__"):
+            found[name] = Path(str(loaded.__file__)).read_bytes()
+            waiting += re.findall(r"^from (\S+) import", found[name].decode(), re.MULTILINE)
+            waiting += [m.__name__ for m in vars(loaded).values() if isinstance(m, ModuleType)]
+    return found
+
+
+def _digest(*things: object) -> str:
+    return sha256(repr(things).encode()).hexdigest()[:16]
+
+
 @cache
-def _environment() -> bytes:
-    # Numba notices a change to a kernel's own file, but not to the helpers that it inlines.
-    folder = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("cpu/*.py")))
-    machine = cpu_target.target_context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
-    return sha256(sources + repr(machine).encode()).digest()
+def _environment(module: str) -> str:
+    """A digest of all that decides the machine code of a module's kernels, but their variants."""
+    machine = cpu_target.target_context.codegen().magic_tuple()
+    compiler = numba.__version__, sys.implementation.cache_tag, numba.config.BOUNDSCHECK
+    return _digest(sorted(sources(module).items()), machine, compiler)
 
 
-def kernel(function: Kernel, *variant: object) -> Kernel:
-    """Compile a kernel on first use. `variant` must tell apart all its constants and array types.
+class _Cache(FunctionCache):
+    """Numba's cache, with one checksummed file for each variant and set of argument types.
 
-    Each variant gets a cache file of its own, because processes that add different variants to
-    one file at the same time can leave its index pointing at the wrong code.
+    Numba's own files have a shared index, which concurrent processes can leave pointing at the
+    wrong code, and it raises or crashes on a damaged file or a full disk. Here a file that cannot
+    be read or written only means that the kernel is compiled again.
     """
-    digest = sha256(_environment() + repr(variant).encode()).hexdigest()[:16]
+
+    def path(self, signature: Any) -> Path:
+        folder = Path(self.cache_path)
+        if numba.config.CACHE_DIR and folder.parent == Path(numba.config.CACHE_DIR):
+            folder = folder.with_name("wirelap")  # shared by all installations of the same source
+        return folder / f"{self._py_func.__qualname__}-{_digest(signature)}.nbc"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(OSError):
+            stored = self.path(signature).read_bytes()
+            checksum, code = stored[:32], stored[32:]
+            if checksum == sha256(code).digest():
+                context.refresh()
+                return self._impl.rebuild(context, pickle.loads(code))
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if self._impl.check_cachable(compiled):
+            code, path = dumps(self._impl.reduce(compiled)), self.path(signature)
+            with suppress(OSError):
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(sha256(code).digest() + code)
+
+    def in_turn(self, compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
+        """Let one process compile a kernel, while others that need it wait and then load it."""
+        with ExitStack() as stack:
+            if not (path := self.path(signature)).exists():
+                from filelock import FileLock  # which a warm start need not import
+
+                # A timeout is an OSError too, and some file systems have no locks.
+                with suppress(OSError, NotImplementedError):
+                    stack.enter_context(FileLock(path.with_suffix(".lock"), PATIENCE))
+            return compile_or_load(signature)
+
+
+def kernel(function: Kernel, *variant: object, module: str | None = None) -> Kernel:
+    """Compile a kernel on first use, or load it from the cache.
+
+    `variant` must tell apart all the values that `function` closes over. It is compiled anew when
+    any of the `sources` of `module`, by default its own, has changed.
+    """
+    digest = _digest(_environment(module or function.__module__), variant)
     function.__qualname__ = f"{function.__name__}_{digest}"
     compiled: Any = transient(function)
     with suppress(RuntimeError):  # raised where no folder is writable
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
+        compiled.compile = partial(compiled._cache.in_turn, compiled.compile)
     return cast(Kernel, compiled)

@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import reference
-from wirelap.projection.backends.cpu.amax_gradient import coincidence_gradient
-from wirelap.projection.backends.cpu.extremes import extreme_values, fill_extremes
-from wirelap.projection.backends.cpu.finding import active
-from wirelap.projection.backends.cpu.gathering import combine_gradient, dot, gather
-from wirelap.projection.backends.cpu.memory import fresh, zeros
-from wirelap.projection.backends.cpu.pairing import fill_sums, pair
-from wirelap.projection.backends.cpu.programs import run_steps
-from wirelap.projection.backends.cpu.scattering import scatter
-from wirelap.projection.backends.cpu.softmax import (
+from wirelap.projection.backends.cpu.active import active
+from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, gather
+from wirelap.projection.backends.cpu.cells.scatter import scatter
+from wirelap.projection.backends.cpu.cells.softmax import (
     exponentials,
     moments,
     scaled_exponentials,
     softmax_gradient,
 )
-from wirelap.projection.backends.cpu.winners import winning_rows
+from wirelap.projection.backends.cpu.codegen import run_steps
+from wirelap.projection.backends.cpu.coincidence.amax_gradient import coincidence_gradient
+from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
+from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
+from wirelap.projection.backends.cpu.coincidence.winners import winning_rows
+from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.plan import Plan
 
 __all__ = [

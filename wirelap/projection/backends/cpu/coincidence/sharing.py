@@ -1,5 +1,6 @@
 """How wide the pair kernels' tiles are, and which thread takes which."""
 
+from collections import deque
 from itertools import pairwise
 from math import gcd
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from wirelap.projection.backends.compiling import register_bytes
 from wirelap.projection.backends.cpu import threads
+from wirelap.projection.backends.cpu.coincidence.plan import FIELDS, MANY, ROWS, Visits
 from wirelap.projection.backends.cpu.memory import Array, Shape, aligned
-from wirelap.projection.backends.cpu.visits import FIELDS, MANY, ROWS, Visits
 from wirelap.projection.backends.runs import LONGEST
 
 Cut = tuple[int, int, int, int]  # a range of rows, and the range of their visits
@@ -65,11 +66,11 @@ def run_tiles(function: Any, shares: Shares, copies: int, kind: Any, *rest: Any)
         return
     tasks = [(tile, *cut) for cut in cuts for tile in range(tiles)]
     # Neighbouring tiles share cache lines, so a thread takes several at a time.
-    queue = iter(threads.ranges(len(tasks), 8 * count))
+    queue = deque(threads.ranges(len(tasks), 8 * count))
 
     def work(_: int) -> None:
         scratch = _scratch(order, lanes, copies, kind)
-        for first, stop in queue:
+        for first, stop in threads.drain(queue):
             for task in tasks[first:stop]:
                 function(task, scratch, order[:3], *rest)
 

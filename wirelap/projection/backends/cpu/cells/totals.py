@@ -15,11 +15,11 @@ from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.blocks import BUFFER, ROOM, Block, row_of
-from wirelap.projection.backends.cpu.columns import OFFSETS, locate_tiles
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, row_of
+from wirelap.projection.backends.cpu.cells.columns import OFFSETS, locate_tiles
+from wirelap.projection.backends.cpu.cells.tasks import Shares
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, merge, where, width
-from wirelap.projection.backends.cpu.tasks import Shares
 from wirelap.projection.backends.cpu.tiles import copy_out
 from wirelap.projection.plan import Plan
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu.access import item, load, store
+from wirelap.projection.backends.cpu.coincidence.plan import in_order
+from wirelap.projection.backends.cpu.coincidence.sharing import Task, shared_out
+from wirelap.projection.backends.cpu.coincidence.tables import read_rows, write_rows
+from wirelap.projection.backends.cpu.coincidence.winners import with_winners
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Task, shared_out
 from wirelap.projection.backends.cpu.simd import filled
-from wirelap.projection.backends.cpu.tables import read_rows, write_rows
-from wirelap.projection.backends.cpu.visits import in_order
-from wirelap.projection.backends.cpu.winners import with_winners
 from wirelap.projection.plan import Plan
 
 

@@ -10,13 +10,19 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu.access import item, load, on_stack, prefetch, store
-from wirelap.projection.backends.cpu.bundles import unpacked
-from wirelap.projection.backends.cpu.extremes import find_extremes
+from wirelap.projection.backends.cpu.coincidence.bundles import unpacked
+from wirelap.projection.backends.cpu.coincidence.extremes import find_extremes
+from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order
+from wirelap.projection.backends.cpu.coincidence.sharing import (
+    Scratch,
+    Shares,
+    Task,
+    run_tiles,
+    shared_out,
+)
+from wirelap.projection.backends.cpu.coincidence.tables import read_rows, write_rows
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, Shape, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Scratch, Shares, Task, run_tiles, shared_out
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where, width
-from wirelap.projection.backends.cpu.tables import read_rows, write_rows
-from wirelap.projection.backends.cpu.visits import Order, in_order
 from wirelap.projection.backends.runs import LONGEST, runs_of
 from wirelap.projection.plan import Plan
 

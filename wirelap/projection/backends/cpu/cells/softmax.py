@@ -8,7 +8,7 @@ from torch import Tensor
 from wirelap.projection.backends import peaks
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.blocks import (
+from wirelap.projection.backends.cpu.cells.blocks import (
     BUFFER,
     Block,
     Rows,
@@ -19,18 +19,18 @@ from wirelap.projection.backends.cpu.blocks import (
     wanted,
     write,
 )
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
-from wirelap.projection.backends.cpu.scattering import scatter
-from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, width, zeros_of
-from wirelap.projection.backends.cpu.sweep import sweep
-from wirelap.projection.backends.cpu.tasks import shared_out
-from wirelap.projection.backends.cpu.totals import (
+from wirelap.projection.backends.cpu.cells.scatter import scatter
+from wirelap.projection.backends.cpu.cells.sweep import sweep
+from wirelap.projection.backends.cpu.cells.tasks import shared_out
+from wirelap.projection.backends.cpu.cells.totals import (
     accumulate,
     hold,
     in_runs,
     merged,
     opened,
 )
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, exp, masked, width, zeros_of
 from wirelap.projection.plan import Plan
 
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu import bits
 from wirelap.projection.backends.cpu.access import load, store
-from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Scratch, Task, run_tiles, shared_out
-from wirelap.projection.backends.cpu.simd import filled
-from wirelap.projection.backends.cpu.tables import (
+from wirelap.projection.backends.cpu.coincidence.plan import Order, quickest
+from wirelap.projection.backends.cpu.coincidence.sharing import Scratch, Task, run_tiles, shared_out
+from wirelap.projection.backends.cpu.coincidence.tables import (
     NONFINITE,
     SUM,
     count_lit,
@@ -22,8 +21,9 @@ from wirelap.projection.backends.cpu.tables import (
     scale_rows,
     write_rows,
 )
-from wirelap.projection.backends.cpu.visits import Order, quickest
-from wirelap.projection.backends.cpu.walking import walk, walk_cells
+from wirelap.projection.backends.cpu.coincidence.walking import walk, walk_cells
+from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
+from wirelap.projection.backends.cpu.simd import filled
 from wirelap.projection.plan import Plan
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from wirelap.projection.backends.compiling import helper, subroutine
 from wirelap.projection.backends.cpu.access import load, on_stack, prefetch, size_of, store
-from wirelap.projection.backends.cpu.blocks import Rows, look_up
+from wirelap.projection.backends.cpu.cells.blocks import Rows, look_up
+from wirelap.projection.backends.cpu.coincidence.sharing import Task
 from wirelap.projection.backends.cpu.memory import Array, Shape
-from wirelap.projection.backends.cpu.sharing import Task
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, lanes_of, plus, times, where
 from wirelap.projection.backends.cpu.tiles import BAND, adjacent, copy_in, copy_out, locate
 from wirelap.projection.backends.runs import LONGEST

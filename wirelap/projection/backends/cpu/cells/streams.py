@@ -4,8 +4,8 @@ from typing import Any
 
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import interleaved, item, load, picked, store
-from wirelap.projection.backends.cpu.blocks import BUFFER, Rows, Stream
-from wirelap.projection.backends.cpu.columns import locate_tiles
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Rows, Stream
+from wirelap.projection.backends.cpu.cells.columns import locate_tiles
 from wirelap.projection.backends.cpu.memory import Array, Flat
 from wirelap.projection.backends.cpu.simd import Lanes, masked
 from wirelap.projection.backends.cpu.tiles import BAND, copy_in, copy_out

@@ -6,7 +6,6 @@ of one tile. `rows` is that tile of a frame, and the next four are `Stream`s; an
 
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,20 @@ from torch import Tensor
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.access import on_stack
-from wirelap.projection.backends.cpu.blocks import BUFFER, ROOM, Block
-from wirelap.projection.backends.cpu.columns import OFFSETS, band_at
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block
+from wirelap.projection.backends.cpu.cells.columns import OFFSETS, band_at
+from wirelap.projection.backends.cpu.cells.streams import (
+    enter,
+    flush,
+    output,
+    repack,
+    rows_of,
+    stream_of,
+)
+from wirelap.projection.backends.cpu.cells.tasks import Shares, Task
 from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, flat_index
 from wirelap.projection.backends.cpu.simd import zeros_of
-from wirelap.projection.backends.cpu.streams import enter, flush, output, repack, rows_of, stream_of
-from wirelap.projection.backends.cpu.tasks import Shares, Task
 from wirelap.projection.plan import Plan
-
-_body: Any = None  # each variant of the loop has its own
 
 
 @cache
@@ -33,6 +37,8 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
     narrow, most = lanes in (2, 4), BUFFER // lanes
     # Numba compiles helpers anew for each int, which pays only for the tiles that transpose most.
     width: Any = lanes if lanes == 8 else np.int64(lanes)
+
+    body = helper(make(lanes, *options))
 
     # Each variant compiles this anew, but shares the helpers. So they hold all the branches.
     def loop(
@@ -70,7 +76,7 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
                     place = start, length, tile * lanes, tiles * lanes, width
                     where = first + tile, columns, after
                     to = output(out, out_room, place, last_cell)
-                    _body(
+                    body(
                         Block(index, cells, planes, size, start, length, totals, opens, where),
                         rows_of(frame, rooms, own, offsets, height, place),
                         stream_of(x, x_room, place, few),
@@ -82,10 +88,8 @@ def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -
                     flush(out, out_room, place, lanes, to)
             first += tiles
 
-    # Numba's cache would never match a kernel with a compiled function in its closure.
-    names = globals() | {"_body": helper(make(lanes, *options))}
-    function = FunctionType(loop.__code__, names, make.__name__.strip("_"), None, loop.__closure__)
-    return kernel(function, lanes, options, *dtypes)
+    loop.__name__ = make.__name__.strip("_")
+    return kernel(loop, lanes, options, *dtypes, module=make.__module__)
 
 
 def sweep(

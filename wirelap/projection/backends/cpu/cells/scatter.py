@@ -8,7 +8,7 @@ from torch import Tensor
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.blocks import (
+from wirelap.projection.backends.cpu.cells.blocks import (
     BUFFER,
     Block,
     Stream,
@@ -17,7 +17,17 @@ from wirelap.projection.backends.cpu.blocks import (
     wanted,
     weighted,
 )
-from wirelap.projection.backends.cpu.gathering import unrolled
+from wirelap.projection.backends.cpu.cells.gather import unrolled
+from wirelap.projection.backends.cpu.cells.sweep import sweep
+from wirelap.projection.backends.cpu.cells.tasks import shared_out
+from wirelap.projection.backends.cpu.cells.totals import (
+    KEYS,
+    accumulate,
+    hold,
+    in_runs,
+    merged,
+    opened,
+)
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, flat_weights
 from wirelap.projection.backends.cpu.simd import (
     Lanes,
@@ -28,16 +38,6 @@ from wirelap.projection.backends.cpu.simd import (
     opaque,
     where,
     zeros_of,
-)
-from wirelap.projection.backends.cpu.sweep import sweep
-from wirelap.projection.backends.cpu.tasks import shared_out
-from wirelap.projection.backends.cpu.totals import (
-    KEYS,
-    accumulate,
-    hold,
-    in_runs,
-    merged,
-    opened,
 )
 from wirelap.projection.plan import Plan
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu.access import load, store
-from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
-from wirelap.projection.backends.cpu.sharing import Scratch, Task, run_tiles, shared_out
-from wirelap.projection.backends.cpu.simd import filled, where
-from wirelap.projection.backends.cpu.tables import (
+from wirelap.projection.backends.cpu.coincidence.plan import Order, quickest
+from wirelap.projection.backends.cpu.coincidence.sharing import Scratch, Task, run_tiles, shared_out
+from wirelap.projection.backends.cpu.coincidence.tables import (
     GREATEST,
     LEAST,
     NONNEGATIVE,
@@ -23,8 +22,9 @@ from wirelap.projection.backends.cpu.tables import (
     scale_rows,
     write_rows,
 )
-from wirelap.projection.backends.cpu.visits import Order, quickest
-from wirelap.projection.backends.cpu.walking import Form, walk, walk_cells, walk_signed
+from wirelap.projection.backends.cpu.coincidence.walking import Form, walk, walk_cells, walk_signed
+from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
+from wirelap.projection.backends.cpu.simd import filled, where
 from wirelap.projection.plan import Plan
 
 

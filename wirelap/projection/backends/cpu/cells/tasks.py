@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
-from wirelap.projection.backends.cpu.columns import group_of
+from wirelap.projection.backends.cpu.cells.columns import group_of
 from wirelap.projection.backends.cpu.threads import ranges, threads_for
 from wirelap.projection.backends.cpu.tiles import BAND
 from wirelap.projection.plan import Plan

@@ -11,8 +11,23 @@ from llvmlite import ir
 
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import item, load, load_rows, on_stack, store
+from wirelap.projection.backends.cpu.coincidence.plan import (
+    Order,
+    foresee,
+    is_sparse,
+    list_visits,
+    lit_steps,
+    visit_at,
+)
+from wirelap.projection.backends.cpu.coincidence.sharing import Task
+from wirelap.projection.backends.cpu.coincidence.tables import (
+    GREATEST,
+    LEAST,
+    SUM,
+    joined,
+    set_blank,
+)
 from wirelap.projection.backends.cpu.memory import Array
-from wirelap.projection.backends.cpu.sharing import Task
 from wirelap.projection.backends.cpu.simd import (
     Lanes,
     anywhere,
@@ -23,15 +38,6 @@ from wirelap.projection.backends.cpu.simd import (
     retyped,
     times,
     where,
-)
-from wirelap.projection.backends.cpu.tables import GREATEST, LEAST, SUM, joined, set_blank
-from wirelap.projection.backends.cpu.visits import (
-    Order,
-    foresee,
-    is_sparse,
-    list_visits,
-    lit_steps,
-    visit_at,
 )
 
 LISTED = 768  # numbers, three to a visit, that are listed at a time

@@ -11,7 +11,7 @@ import numpy as np
 
 from wirelap.projection.backends.compiling import helper, kernel, subroutine
 from wirelap.projection.backends.cpu.access import item, prefetch
-from wirelap.projection.backends.cpu.bundles import blank, bundled, unpacked
+from wirelap.projection.backends.cpu.coincidence.bundles import blank, bundled, unpacked
 from wirelap.projection.backends.cpu.memory import Array
 from wirelap.projection.backends.runs import runs_of
 from wirelap.projection.plan import Plan

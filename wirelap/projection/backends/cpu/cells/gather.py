@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.blocks import (
+from wirelap.projection.backends.cpu.cells.blocks import (
     BUFFER,
     Block,
     Rows,
@@ -20,7 +20,10 @@ from wirelap.projection.backends.cpu.blocks import (
     weighted,
     write,
 )
-from wirelap.projection.backends.cpu.columns import columns_of
+from wirelap.projection.backends.cpu.cells.columns import columns_of
+from wirelap.projection.backends.cpu.cells.sweep import sweep
+from wirelap.projection.backends.cpu.cells.tasks import shared_out
+from wirelap.projection.backends.cpu.cells.totals import accumulate, hold, in_runs, merged, opened
 from wirelap.projection.backends.cpu.memory import (
     NUMPY,
     Array,
@@ -40,9 +43,6 @@ from wirelap.projection.backends.cpu.simd import (
     where,
     zeros_of,
 )
-from wirelap.projection.backends.cpu.sweep import sweep
-from wirelap.projection.backends.cpu.tasks import shared_out
-from wirelap.projection.backends.cpu.totals import accumulate, hold, in_runs, merged, opened
 from wirelap.projection.plan import Plan
 
 # Planes combined in registers at a time. More would outrun the prefetcher where K is large.

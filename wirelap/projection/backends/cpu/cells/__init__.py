@@ -1,0 +1,1 @@
+"""Kernels that stream cell tensors: gather, scatter and softmax."""

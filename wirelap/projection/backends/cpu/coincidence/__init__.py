@@ -1,0 +1,1 @@
+"""Kernels that walk runs of cells: the sums and extremes of a coincidence."""

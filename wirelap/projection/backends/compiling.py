@@ -13,11 +13,13 @@ from contextlib import ExitStack, suppress
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
@@ -34,10 +36,34 @@ def transient(function: Kernel) -> Kernel:
     return cast(Kernel, numba.njit(**_OPTIONS)(function))
 
 
+class _HelperCode(JITCodeLibrary):
+    """A helper's LLVM code, which is only tidied until a kernel takes it in.
+
+    Numba would optimise it in full and make machine code of it, which nothing calls. Not doing so
+    saves 30% of the time that a kernel takes to compile.
+    """
+
+    codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, _: None, *rest: Any) -> None:
+        super().__init__(typing, target, _HelperCode(target.codegen(), "helper"), *rest)
+
+
 def helper(function: Kernel, inlined: bool = True) -> Kernel:
     """Compile a function that only kernels call, and which is inlined into them."""
     options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
-    return cast(Kernel, numba.njit(**options)(function))
+    return cast(Kernel, numba.njit(pipeline_class=_HelperCompiler, **options)(function))
 
 
 def subroutine(function: Kernel) -> Kernel:

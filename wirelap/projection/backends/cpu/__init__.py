@@ -10,7 +10,6 @@ from wirelap.projection.backends.cpu.cells.scatter import scatter
 from wirelap.projection.backends.cpu.cells.softmax import (
     exponentials,
     moments,
-    scaled_exponentials,
     softmax_gradient,
 )
 from wirelap.projection.backends.cpu.codegen import run_steps
@@ -38,6 +37,7 @@ __all__ = [
     "scatter",
     "softmax_gradient",
 ]
+scaled_exponentials = exponentials
 
 
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:

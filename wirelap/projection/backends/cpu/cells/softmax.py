@@ -97,14 +97,14 @@ def moments(plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list
     return [peak, *(merged(logits, plan.size, shares, total)[0] for total in totals)]
 
 
-def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
-    return scaled_exponentials(plan, logits, frames, mask, frames.dtype)
-
-
-def scaled_exponentials(
-    plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None, dtype: torch.dtype
+def exponentials(
+    plan: Plan,
+    logits: Tensor,
+    frames: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`exponentials` in any type. A third frame in the stack adds that times z to the scale."""
+    dtype = dtype or frames.dtype
     out, array, shape = fresh((logits.shape[0], plan.cells, logits.shape[2]), dtype)
     options = False, frames.shape[1] // plan.size - 1, NUMPY[frames.dtype]
     operands: dict[str, Any] = {"frame": frames, "x": logits, "mask": mask, "out": (array, shape)}

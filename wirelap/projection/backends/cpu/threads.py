@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from wirelap.projection.torch_private import library_path
+
 Item = TypeVar("Item")
 
 # Element operations below which waking a thread costs more than it saves.
@@ -40,7 +42,7 @@ def _openmp(process: int) -> tuple[Any, Any] | None:
     if process != _PROCESS or parent_process() is not None:
         return None
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        library = ctypes.CDLL(library_path())
         start, end = library.GOMP_parallel_start, library.GOMP_parallel_end
     except (OSError, AttributeError):
         return None

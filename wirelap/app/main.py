@@ -1,12 +1,14 @@
 """The `wirelap` command."""
 
 import sys
+import warnings
 
 import typer
 
 from wirelap.app.frames import commands as frame_commands
 from wirelap.app.maps import commands as map_commands
-from wirelap.app.terminal import printable
+from wirelap.app.progress import note
+from wirelap.app.terminal import complaint
 from wirelap.app.training import commands as training_commands
 from wirelap.errors import InputError
 
@@ -22,10 +24,9 @@ for group in (map_commands, frame_commands, training_commands):
 def main() -> None:
     """Run a command. Bad input prints one message and exits with 2."""
     try:
-        app(prog_name="wirelap")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"wirelap: warning: {message}")
+            app(prog_name="wirelap")
     except (InputError, OSError) as error:
-        message = str(error)
-        if isinstance(error, OSError) and error.filename:
-            message = f"{error.filename}: {error.strerror}"
-        print(f"wirelap: {printable(message)}", file=sys.stderr)
+        note(f"wirelap: {complaint(error)}")
         sys.exit(2)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from wirelap.errors import InputError
+from wirelap.geometry.rows import rows_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +60,20 @@ class Frame:
         middle = (1 - 1 / self.rebin) / 2
         ticks = self.first_tick + middle + np.arange(self.data.shape[-1], dtype=np.float64)
         return (min(self.time, 0) + self.tick * ticks) / 1000
+
+    def on_rows(self, channel_ids: ArrayLike) -> "Frame":
+        """The frame with these channels as its rows, such as a map's. Those it lacks are zero."""
+        ids = np.asarray(channel_ids, np.int64)
+        if np.array_equal(ids, self.channel_ids):
+            return self
+        known = np.isin(ids, self.channel_ids)
+        data = np.zeros((*self.data.shape[:-2], len(ids), self.data.shape[-1]), np.float32)
+        dead = np.zeros(data.shape[-2:], bool)
+        if known.any():
+            rows = rows_of(self.channel_ids, ids[known])
+            data[..., known, :], dead[known] = self.data[..., rows, :], self.dead[rows]
+        absent = tuple(ids[~known | np.isin(ids, self.absent)].tolist())
+        return replace(self, data=data, channel_ids=ids, dead=dead, absent=absent)
 
     def rebinned(self, factor: int) -> "Frame":
         """The mean of each `factor` ticks, counted from tick 0 so that any two frames line up.

@@ -1,4 +1,4 @@
-"""Placing a stored array on the rows and ticks that the caller asked for."""
+"""Placing an event's stored arrays on the rows and ticks that the caller of `reader` asked for."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from wirelap.data.frames.events import DEAD_MASK, Event
+from wirelap.data.frame import Frame
+from wirelap.data.frames.events import DEAD_MASK, Event, check_array
 from wirelap.errors import InputError
 from wirelap.geometry.rows import rows_of
 
 ORIENTATIONS = ("channels-ticks", "ticks-channels")
 Ids = NDArray[np.int64]
+
+
+class UnknownRowsError(InputError):
+    """A file lists no channels, and the caller gave no row order."""
 
 
 def whole_numbers(values: ArrayLike, name: str, ndim: int = 1) -> Ids:
@@ -27,6 +32,8 @@ def whole_numbers(values: ArrayLike, name: str, ndim: int = 1) -> Ids:
 def read_tickinfo(event: Event, tag: str) -> tuple[float, float, int]:
     """The time of tick 0 (ns), the length of a tick (ns) and the first tick."""
     if ("tickinfo", tag) not in event.arrays:
+        if ("channels", tag) not in event.arrays:  # a bare array, as in some training sets
+            return Frame.time, Frame.tick, Frame.first_tick
         raise InputError(f"tickinfo_{tag} is missing, so the ticks of frame_{tag} are unknown")
     return parse_tickinfo(np.asarray(event.arrays["tickinfo", tag]()).ravel(), tag)
 
@@ -46,7 +53,7 @@ def read_channels(event: Event, tag: str, rows: Ids | None) -> Ids:
     if ("channels", tag) in event.arrays:
         return whole_numbers(event.arrays["channels", tag](), f"channels_{tag}")
     if rows is None:
-        raise InputError(
+        raise UnknownRowsError(
             f"channels_{tag} is missing, so the row order of frame_{tag} is unknown; "
             "give it with --rows (in Python, rows=channel IDs)"
         )
@@ -99,11 +106,16 @@ class StoredFrame:
         start, stop = max(window.start, self.ticks.start), min(window.stop, self.ticks.stop)
         if start >= stop or not len(out):
             return
-        columns = slice(start - self.ticks.start, stop - self.ticks.start)
-        values = self.array[columns].T if self.transposed else self.array[:, columns]
-        out = out[:, start - window.start : stop - window.start]
         rows = rows_of(channel_ids, self.channel_ids)
-        kept = np.flatnonzero(rows >= 0)
+        if not len(kept := np.flatnonzero(rows >= 0)):
+            return
+        # Only this block is read from an HDF5 file, whose one array may hold a whole detector.
+        block = slice(kept[0], kept[-1] + 1)
+        columns = slice(start - self.ticks.start, stop - self.ticks.start)
+        rows, kept = rows[block], kept - kept[0]
+        check_array(f"frame_{self.tag}", (len(rows), stop - start), self.array.dtype)
+        values = self.array[columns, block].T if self.transposed else self.array[block, columns]
+        out = out[:, start - window.start : stop - window.start]
         first = kept[np.unique(rows[kept], return_index=True)[1]]
         source, target = _as_slice(first), _as_slice(rows[first])
         # A transposing copy is several times faster in strips that stay in the cache.

@@ -18,6 +18,8 @@ from wirelap.data.frames.events import IDENT_PATTERN, KEY_PATTERN, Event, Key, N
 from wirelap.data.frames.npy import read_npy
 from wirelap.errors import InputError
 
+_HELD_BYTES = 2**29  # of one compressed event's frames; a whole detector's would not fit in memory
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"  # the first bytes of a .zst file, which Python reads from 3.14
 _NAME = re.compile(rf"{KEY_PATTERN}_({IDENT_PATTERN})\.npy")
 
 
@@ -27,29 +29,32 @@ class _Member(NamedTuple):
     name: str
     size: int
     open: Callable[[], Any]
+    open_later: Callable[[], Any]
 
-    def read(self) -> NDArray[Any]:
-        with self.open() as stream:
+    def read(self, later: bool) -> NDArray[Any]:
+        with (self.open_later if later else self.open)() as stream:
             return read_npy(stream, self.name, self.size)
 
 
-def _member(path: str, size: int, opener: Callable[[], Any]) -> Iterator[_Member]:
+def _member(path: str, size: int, *openers: Callable[[], Any]) -> Iterator[_Member]:
     """The member, if its name is that of a frame's array."""
     if match := _NAME.fullmatch(PurePosixPath(path).name):
-        yield _Member(int(match[3]), (match[1], match[2]), path, size, opener)
+        yield _Member(int(match[3]), (match[1], match[2]), path, size, openers[0], openers[-1])
 
 
 def _indexed(members: Iterable[_Member], keep: Needed = lambda ident, key: False) -> list[Event]:
-    """The events of members in any order. Those to `keep` are read as they pass."""
+    """The events of members in any order. Those to `keep` are read as they pass, while they fit."""
     events: dict[int, Event] = {}
+    held = 0
     for member in members:
         event = events.setdefault(member.ident, Event(member.ident, orientation="channels-ticks"))
         if member.key in event.arrays:
             raise InputError(f"{member.name} occurs twice; each event needs an ident of its own")
-        event.arrays[member.key] = member.read
-        if keep(member.ident, member.key):
+        event.arrays[member.key] = partial(member.read, later=True)
+        if keep(member.ident, member.key) and (held < _HELD_BYTES or member.key[0] != "frame"):
+            held += member.size
             with reading(f"event {member.ident}"):
-                event.arrays[member.key] = partial(np.asarray, member.read())
+                event.arrays[member.key] = partial(np.asarray, member.read(later=False))
     return list(events.values())
 
 
@@ -94,6 +99,12 @@ def _open_tar(path: Path) -> tarfile.TarFile:
         # Like Wire-Cell, read on past an end marker: archives are often joined with `cat`.
         return tarfile.open(path, tarinfo=_StrictHeader, ignore_zeros=True)
     except tarfile.ReadError as error:
+        with path.open("rb") as file:
+            if file.read(4) == _ZSTANDARD:
+                raise InputError(
+                    "it is compressed with Zstandard, which wirelap does not read; "
+                    "decompress it with `zstd -d`"
+                ) from error
         raise InputError(
             "it is not a tar, zip, npz or HDF5 file, or its start is damaged or truncated"
         ) from error
@@ -103,13 +114,14 @@ def _is_plain(archive: tarfile.TarFile) -> bool:
     return isinstance(archive.fileobj, io.BufferedReader)
 
 
-def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
+def _tar_members(archive: tarfile.TarFile, follower: tarfile.TarFile) -> Iterator[_Member]:
     end, place = 0, ""
     try:
         for info in archive:
             end = archive.offset
             if info.isfile():
-                for member in _member(info.name, info.size, partial(archive.extractfile, info)):
+                openers = (partial(tar.extractfile, info) for tar in (archive, follower))
+                for member in _member(info.name, info.size, *openers):
                     place = f" in or after event {member.ident}"
                     yield member
     except (tarfile.TarError, EOFError) as error:
@@ -124,8 +136,9 @@ def tar_events(
     """The events of a tar archive.
 
     Going back in a compressed one means starting again, so its `needed` arrays are read as they
-    pass. With `is_whole`, each event is given as soon as it has passed, and the next is not yet
-    read. Members that are not grouped by event cost a pass of their own to find.
+    pass. Those that do not fit in memory are read when asked for, by a second reader that follows
+    the first. With `is_whole`, each event is given as soon as it has passed, and the next is not
+    yet read. Members that are not grouped by event cost a pass of their own to find.
     """
     done: dict[int, set[Key]] = {}
 
@@ -137,14 +150,15 @@ def tar_events(
             )
         return needed(ident, key)
 
-    with _open_tar(path) as archive:
+    with _open_tar(path) as archive, _open_tar(path) as follower:
+        passing = partial(_tar_members, archive, follower)
         if _is_plain(archive):
-            yield from _indexed(_tar_members(archive))
+            yield from _indexed(passing())
             return
         if is_whole is None:
-            yield from _indexed(_tar_members(archive), keep)
+            yield from _indexed(passing(), keep)
             return
-        for ident, members in groupby(_tar_members(archive), lambda member: member.ident):
+        for ident, members in groupby(passing(), lambda member: member.ident):
             (event,) = _indexed(members, keep)
             if ident not in done:
                 if not is_whole(event):
@@ -153,8 +167,6 @@ def tar_events(
                 yield event
         else:
             return
-        rest = (
-            m for m in _tar_members(archive) if m.ident not in done or m.key not in done[m.ident]
-        )
+        rest = (m for m in passing() if m.ident not in done or m.key not in done[m.ident])
         events = _indexed(rest, lambda ident, key: keep(ident, key) and key[0] != "frame")
         yield from (event for event in events if event.ident not in done)

@@ -35,7 +35,7 @@ Needed = Callable[[int, Key], bool]
 """Whether the reader will ask for an array of the event with that ident."""
 
 NamedArrays = Iterable[tuple[int, dict[Key, NDArray[Any]]]]
-"""The ident and the arrays of each event to be written."""
+"""The ident and the arrays of each event to be written. An event may come in several pieces."""
 
 
 @dataclass
@@ -54,7 +54,8 @@ class Event:
 
     @property
     def tags(self) -> list[str]:
-        return sorted({tag for kind, tag in self.arrays if kind != "chanmask"})
+        """In the file's order, in which a compressed archive is quickest to read."""
+        return list(dict.fromkeys(tag for kind, tag in self.arrays if kind != "chanmask"))
 
 
 def matching(tag: str, stored: Sequence[str]) -> list[str]:

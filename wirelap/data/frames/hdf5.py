@@ -22,6 +22,7 @@ from wirelap.data.frames.events import (
     reading,
 )
 from wirelap.errors import InputError
+from wirelap.hdf5 import create_hdf5, open_hdf5
 
 _CHUNK = (256, 256)
 _THREADS = 4
@@ -36,7 +37,7 @@ def is_hdf5(path: Path) -> bool:
 
 def hdf5_events(path: Path, ident: int | None) -> Iterator[Event]:
     """The events by ascending ident. With `ident`, the others may be left out."""
-    with h5py.File(path, "r") as file:
+    with open_hdf5(path) as file:
         names = [str(ident)] if str(ident) in file else list(file)
         for name in sorted((n for n in names if re.fullmatch(IDENT_PATTERN, n)), key=int):
             with reading(f"event {name}"):
@@ -56,14 +57,15 @@ def _dataset(group: Any, name: str) -> Any:
     dataset = group[name]
     if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
         raise InputError(f"{dataset.name} is not an array")
-    check_array(dataset.name, dataset.shape, dataset.dtype)
+    # Of a frame, only the block that is read has to be within the limit.
+    check_array(dataset.name, () if name.startswith("frame") else dataset.shape, dataset.dtype)
     return dataset
 
 
 def write_hdf5(path: Path, events: NamedArrays) -> None:
-    with h5py.File(path, "w") as file:
+    with create_hdf5(path) as file:
         for ident, arrays in events:
-            group = file.create_group(str(ident))
+            group = file[str(ident)] if str(ident) in file else file.create_group(str(ident))
             group.attrs[_CHANNELS_FIRST] = 1
             for (kind, tag), array in arrays.items():
                 # Noise takes seconds to compress, and shrinks by under a tenth.

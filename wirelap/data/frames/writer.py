@@ -2,8 +2,10 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +36,16 @@ _WRITERS: dict[str, Callable[[Path, NamedArrays], None]] = {
 ENDINGS = tuple(_WRITERS)
 
 
-def write_frames(path: str | os.PathLike[str], frames: Iterable[Frame]) -> None:
-    """Write events one at a time, under their `tags`, in the format that the name ends in."""
+def write_frames(path: str | os.PathLike[str], frames: Frame | Iterable[Frame]) -> None:
+    """Write events one at a time, under their `tags`, in the format that the name ends in.
+
+    Consecutive frames with one ident and different tags, such as one an anode, are one event.
+    """
     write = _writer(path)
+    if Path(path).name.lower().endswith(".xz"):
+        message = f"{path}: Wire-Cell cannot read .tar.xz; for Wire-Cell, write .tar.gz"
+        warnings.warn(message, stacklevel=2)
+    frames = [frames] if isinstance(frames, Frame) else frames
     with replacing(path) as draft:
         write(draft, _events(path, frames))
 
@@ -50,16 +59,24 @@ def _writer(path: str | os.PathLike[str]) -> Callable[[Path, NamedArrays], None]
 
 def _events(path: str | os.PathLike[str], frames: Iterable[Frame]) -> NamedArrays:
     written: set[int] = set()
-    for frame in frames:
-        with naming(f"{path}: event {frame.ident}"):
-            # Readers pass over an array that has anything else in its name.
-            if not re.fullmatch(IDENT_PATTERN, f"{frame.ident}"):
-                raise InputError("its ident must be an integer of up to 18 digits")
-            if (ident := int(frame.ident)) in written:
-                raise InputError("an earlier event has the same ident")
-            arrays = _arrays(frame)
+    for name, pieces in groupby(frames, lambda frame: f"{frame.ident}"):
+        place = f"{path}: event {name}"
+        # Readers pass over an array that has anything else in its name.
+        if not re.fullmatch(IDENT_PATTERN, name):
+            raise InputError(f"{place}: its ident must be an integer of up to 18 digits")
+        ident, masks = int(name), []
+        keys: set[Key] = set()
+        for frame in pieces:
+            with naming(place):
+                arrays = _arrays(frame)
+                if ident in written or not keys.isdisjoint(arrays):
+                    raise InputError("an earlier event has the same ident")
+            keys.update(arrays)
+            masks.append(_dead_spans(frame))
+            yield ident, arrays
+        if len(mask := np.concatenate(masks)):
+            yield ident, {DEAD_MASK: mask}
         written.add(ident)
-        yield ident, arrays
 
 
 def _arrays(frame: Frame) -> dict[Key, NDArray[Any]]:
@@ -84,9 +101,13 @@ def _arrays(frame: Frame) -> dict[Key, NDArray[Any]]:
         arrays["channels", tag] = ids.astype(np.int32)
         arrays["tickinfo", tag] = np.array([frame.time, frame.tick, frame.first_tick], np.float64)
         parse_tickinfo(arrays["tickinfo", tag], tag)
-    if len(rows := np.flatnonzero(frame.dead.any(axis=1))):
-        row, edge = np.nonzero(np.diff(frame.dead[rows] != 0, prepend=False, append=False))
-        edge = edge + frame.first_tick
-        mask = np.stack([ids[rows[row[::2]]], edge[::2], edge[1::2]], axis=1)
-        arrays[DEAD_MASK] = mask.astype(np.int32)
     return arrays
+
+
+def _dead_spans(frame: Frame) -> NDArray[np.int32]:
+    """`(n, 3)`: the channel, first tick and end tick of each stretch that is dead."""
+    rows = np.flatnonzero(frame.dead.any(axis=1))
+    row, edge = np.nonzero(np.diff(frame.dead[rows] != 0, prepend=False, append=False))
+    edge = edge + frame.first_tick
+    ids = np.asarray(frame.channel_ids)[rows[row[::2]]]
+    return np.stack([ids, edge[::2], edge[1::2]], axis=1).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Does a map fit a frame? With the right one, nearly all the charge lies in MP3."""
+"""The share of a frame's charge that a map puts in MP3, beside the share that chance puts there."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wirelap.data import Frame
 from wirelap.geometry import CellMap
 from wirelap.geometry.wires import Floats
 from wirelap.projection import Projector
@@ -18,6 +19,17 @@ SATURATED = 0.98
 """A plane with more of its charge in MP3 by chance alone says nothing about the map."""
 
 _SHIFTS = (0.25, 0.5, 0.75)  # of the span of the hits
+
+
+def find_hits(
+    cells: CellMap, frame: Frame, threshold: float, dead_as_hit: bool
+) -> NDArray[np.bool_]:
+    """`(C, T)`: the values above the threshold, and on request the dead channels."""
+    hits = frame.data > threshold
+    if dead_as_hit:
+        hits |= frame.dead
+        hits[cells.dead] = True
+    return hits
 
 
 @dataclass(frozen=True)
@@ -113,15 +125,14 @@ class Score(Tally):
 class Matcher:
     """Scores hits against one map."""
 
-    def __init__(self, cells: CellMap, device: torch.device | str = "cpu") -> None:
-        self.cells, self.device = cells, device
-        self.projector = Projector(cells).to(device)
+    def __init__(self, cells: CellMap, projector: Projector | None = None) -> None:
+        self.cells, self.projector = cells, projector or Projector(cells)
 
     def mp2(self, hits: Hits) -> NDArray[np.bool_]:
         """`(C, T)`. A plane's MP2 does not depend on its own hits; those within it are MP3."""
         lit = np.zeros(hits.shape, bool)
         lit[hits.rows, hits.columns] = True
-        mp2, _ = self.projector.coincidence(torch.from_numpy(lit).to(self.device))
+        mp2, _ = self.projector.coincidence(torch.from_numpy(lit).to(self.projector.device))
         return mp2.cpu().numpy()
 
     def score(self, hits: Hits) -> Score:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import wirelap as wl
-from wirelap.imaging.fit import Hits, Matcher
-from wirelap.imaging.mistakes import diagnose
+from wirelap.imaging.fit.mistakes import diagnose
+from wirelap.imaging.fit.score import Hits, Matcher
 
 
 @pytest.fixture(scope="module")

@@ -4,38 +4,14 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from matplotlib.image import imread
 
 import wirelap as wl
+from tests.app.frames.events import event
 from wirelap.data import write_frames
 from wirelap.data.simulator import SimulationConfig, Simulator
 
 HD_FRAMES = "frames/protodunehd-sp-frames-anode1.tar.bz2"
 TAGS = ["mp2_roi", "mp3_roi"]
-
-
-@pytest.fixture(scope="module")
-def cells():
-    return wl.build("toy")
-
-
-@pytest.fixture(autouse=True)
-def folder(cells, tmp_path, monkeypatch):
-    """A folder with map.h5, and in.tar.gz of two events."""
-    monkeypatch.chdir(tmp_path)
-    cells.save("map.h5")
-    write_frames("in.tar.gz", [event(cells, 1), event(cells, 2)])
-
-
-def event(cells, ident, ticks=40):
-    """Two random cells are lit at each tick."""
-    random = np.random.default_rng(ident)
-    data = np.zeros((len(cells.planes), ticks), np.float32)
-    for cell in random.integers(len(cells), size=(2, ticks)):
-        data[cells.cells_chans[:, cell], np.arange(ticks)] += random.integers(1, 9, ticks)
-    dead = np.zeros(data.shape, bool)
-    dead[3, 5:20] = True
-    return wl.Frame(ident, data, cells.channel_ids, dead, -2000.0, 500.0, 8, ("gauss0",))
 
 
 def coincidence(cells, hits):
@@ -124,45 +100,6 @@ def test_project_counts_dead_channels_as_hit_on_request(cli, cells):
     np.testing.assert_array_equal(next(wl.read_frames("out.h5", TAGS)).data, [mp2 & ~hits, mp3])
 
 
-def test_image_writes_the_lit_cells_as_points(cli, cells):
-    cli("image", "map.h5", "in.tar.gz", "-o", "out.h5", "--drift-speed", 2, "--t0", -10)
-    data = event(cells, 2).data
-    column, cell = np.nonzero((data > 0)[cells.cells_chans].all(axis=0).T)
-    distance = 2 * (10 - 2 + 0.5 * (8 + column))
-    expected = cells.centers[cell] + cells.drift[cells.face[cell]] * distance[:, None]
-    with h5py.File("out.h5") as file:
-        assert list(file) == ["1", "2"]
-        np.testing.assert_array_equal(file["2/cell"], cell)
-        np.testing.assert_array_equal(file["2/tick"], column + 8)
-        np.testing.assert_array_equal(file["2/charge"], data[cells.cells_chans[:, cell], column].T)
-        np.testing.assert_allclose(file["2/points"], expected, atol=1e-3)
-
-
-def test_every_simulated_deposit_lies_within_a_pitch_and_a_tick_of_a_point(cli, cells):
-    config = SimulationConfig(tracks=8, ticks=200, in_time=True, dead_fraction=0)
-    simulator = Simulator(cells, config)
-    write_frames("tracks.h5", [simulator.event(0, "deposplat")])
-    cli("image", "map.h5", "tracks.h5", "-o", "out.h5", "--tag", "deposplat")
-    with h5py.File("out.h5") as file:
-        points = file["0/points"][:]
-    deposits, step = simulator.deposits(0).points, config.drift_speed * config.tick
-    for index, face in enumerate(cells.layout):
-        drifted = (deposits[:, 0] - face.depths[2]) * face.side
-        inside = (cells.rows_at(index, deposits)[0] >= 0) & (drifted > 0) & (drifted < 199 * step)
-        assert inside.sum() > 50
-        for deposit in deposits[inside]:
-            in_time = points[np.abs(points[:, 0] - deposit[0]) <= step]
-            assert np.linalg.norm(in_time[:, 1:] - deposit[1:], axis=1).min() <= 5
-
-
-@pytest.mark.parametrize("threshold", [0, 99])
-def test_image_draws_the_points_under_any_file_name(threshold, cli, cells):
-    write_frames(r"$\nonsense{$.zip", [event(cells, 1)])
-    result = cli("image", "map.h5", r"$\nonsense{$.zip", "-o", "out.png", "--threshold", threshold)
-    assert result.returncode == 0 and imread("out.png").std() > 0
-    assert ("out.png: 0 points" in result.stdout) == bool(threshold)
-
-
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -180,10 +117,6 @@ def test_image_draws_the_points_under_any_file_name(threshold, cli, cells):
         ("project map.h5 in.tar.gz -o out.root", "must end in"),
         ("project map.h5 in.tar.gz -o out.h5 --scale 0", "--scale must be"),
         ("project map.h5 in.tar.gz -o out.h5 --event 9", "no event is 9"),
-        ("image map.h5 in.tar.gz -o ./map.h5", "overwrite the input"),
-        ("image map.h5 in.tar.gz -o out.txt", "must end in"),
-        ("image map.h5 in.tar.gz -o out.h5 --drift-speed -1", "--drift-speed must be"),
-        ("image map.h5 in.tar.gz -o out.png --drift-speed 1e38", "--drift-speed must be"),
     ],
 )
 def test_bad_input_gives_one_message_and_changes_nothing(command, message, cli, tmp_path):
@@ -203,13 +136,6 @@ def test_a_truncated_file_leaves_the_old_output(cli, tmp_path):
     assert (tmp_path / "out.h5").read_text() == "old"
 
 
-def test_demo_draws_and_prints_its_timings(cli):
-    result = cli("demo", "-o", "shown")
-    assert result.returncode == 0 and result.stdout.count(" ms") >= 6
-    assert "2,560 channels x 600 ticks" in result.stdout
-    assert imread("shown/demo.png").std() > 0.05
-
-
 def test_the_real_protodune_frame(cli, real_file):
     wl.build(real_file("wires/protodunehd-wires-larsoft-v1.json.bz2"), anode=1).save("map.h5")
     frames = real_file(HD_FRAMES)
@@ -221,9 +147,6 @@ def test_the_real_protodune_frame(cli, real_file):
     cli("project", "map.h5", frames, "-o", "out.h5")
     pixels = next(wl.read_frames("out.h5", TAGS)).data.sum(axis=(1, 2))
     assert pixels == pytest.approx([4_048_706, 293_122], rel=5e-4)
-    cli("image", "map.h5", frames, "-o", "points.h5")
-    with h5py.File("points.h5") as file:
-        assert len(file["40896/points"]) == pytest.approx(1_126_448, rel=5e-4)
 
     (frame,) = wl.read_frames(frames)
     frame.data[:800] = frame.data[:800][::-1]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
 from wirelap.geometry.rows import named_order, rows_of
-from wirelap.imaging.fit import Hits, Matcher, Score
+from wirelap.imaging.fit.score import Hits, Matcher, Score
 
 CLEAN = 0.95
 """With this excess on every plane, no mistake is sought. Some are near symmetries of a detector:

@@ -1,0 +1,150 @@
+"""MP2 and MP3 from torch's own operators alone: `Projector.coincidence` in a portable copy.
+
+It works as the kernels do (`backends/runs.py`). A table holds the maximum, or the sum, of every one
+to four consecutive rows of the frame, so that a run of cells takes two rows of the table and one
+product. Each channel's runs are cut into pieces of one length. A loop goes through the pieces, in
+blocks that fit in the cache, and reduces each to one row. Those rows then go to their channels.
+
+The loop stays a loop in a saved file. Unrolled, it would take minutes to export, and TorchScript
+would keep the products of all its blocks at once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.nn.functional import pad
+
+from wirelap.projection.plan import Plan
+
+_mapped: Callable[..., Tensor] = torch._higher_order_ops.map
+PIECE = 128  # runs
+BLOCK = 8  # pieces
+
+
+class Pieces(NamedTuple):
+    """No buffers: a saved file then holds them only if it uses them."""
+
+    runs: Tensor  # (blocks, 2, BLOCK, PIECE): two table rows a run; -1 pads a channel's last piece
+    owners: Tensor  # (blocks * BLOCK,): each piece's row; `size` for one that only fills a block
+    counts: Tensor  # (size, 1): the cells of each row
+
+
+def pieces_of(plan: Plan) -> Pieces:
+    from wirelap.projection.backends.runs import LONGEST, runs_of  # which imports Numba
+
+    assert LONGEST == 4  # as in `_table`
+    starts, pairs, _ = runs_of(plan)
+    lengths = np.diff(starts)
+    piece = int(np.clip(lengths.max(initial=0), 1, PIECE))
+    each = -(-lengths // piece)
+    owners = np.full(each.sum() // BLOCK * BLOCK + BLOCK, plan.size)
+    owners[: each.sum()] = np.repeat(np.arange(plan.size), each)
+    runs = np.full((len(owners), piece, 2), -1, np.int16 if 4 * plan.size < 2**15 else np.int32)
+    firsts = piece * (each.cumsum() - each)
+    runs.reshape(-1, 2)[np.repeat(firsts - starts[:-1], lengths) + np.arange(len(pairs))] = pairs
+    runs[each.sum() :] = runs[0]  # to fill the last block
+    # Pieces that start at the same row read nearly the same rows, which then stay in the cache.
+    order = np.lexsort((owners, runs[:, 0, 0] // piece))
+    blocks = runs[order].reshape(-1, BLOCK, piece, 2).transpose(0, 3, 1, 2)
+    counts = np.bincount(plan.index.cpu().numpy().ravel(), minlength=plan.size)[:, None]
+    parts = (torch.from_numpy(part.copy()) for part in (blocks, owners[order], counts))
+    return Pieces(*(part.to(plan.index.device) for part in parts))
+
+
+def coincidence(
+    pieces: Pieces, frame: Tensor, reduce: str, exclusive: bool, combine: str = "prod"
+) -> tuple[Tensor, Tensor]:
+    """`mp2` and `mp3` of a (before, rows, after) frame of floats or bool."""
+    hits, x = frame.dtype == torch.bool, frame.transpose(0, 1).flatten(1)
+    # `type_as` also takes the device, which a saved file then reads from its input.
+    runs, owners, counts = (part.type_as(x[:0].detach().int()) for part in pieces)
+    if hits:
+        mp2 = _reduced(x.float(), runs, owners, "unsigned")[0] > 0
+        mp2, mp3 = mp2 & ~x if exclusive else mp2, mp2 & x
+    else:
+        how = "sum" if reduce != "amax" else "max-plus" if combine == "sum" else "amax"
+        empty = counts == 0  # such a row gets 0, even if it holds NaN
+        both, own = (y.masked_fill(empty, 0) for y in (_reduced(x, runs, owners, how), x))
+        both = both / counts.clamp_min(1) if reduce == "mean" else both
+        mp2 = both[0] * (1 - own) if exclusive else both[0]
+        mp3 = own + both[1] if combine == "sum" else own * both[1]
+    mp2, mp3 = (y.view_as(frame.transpose(0, 1)).transpose(0, 1).contiguous() for y in (mp2, mp3))
+    return mp2, mp3
+
+
+# TorchScript compiles the rest as it traces. It leaves out what is under `not is_scripting()`,
+# which is there for `torch.export`: that keeps loops and branches only as `map` and `cond`.
+
+
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
+def _reduced(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
+    """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`."""
+    if how != "sum":
+        runs = torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)  # repeats change no extreme
+    if not is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():
+            return _exported(x, runs, owners, how)
+    if how == "amax":
+        how = "signed" if x.is_meta or bool(_needs_minima(x)) else "unsigned"
+    parts = x.chunk(x.shape[1] // 1024 + 1, 1)  # so that a block fits in the cache
+    return torch.cat([_in_one_way(part.contiguous(), runs, owners, how) for part in parts], 2)
+
+
+def _exported(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
+    if how != "amax":
+        return _in_one_way(x, runs, owners, how)
+    signed, unsigned = (partial(_in_one_way, how=way) for way in ("signed", "unsigned"))
+    both: Tensor = torch.cond(_needs_minima(x), signed, unsigned, (x, runs, owners))
+    return both
+
+
+def _needs_minima(x: Tensor) -> Tensor:
+    """Probabilities do not. An infinity does, since it makes NaN with a zero."""
+    return ((x < 0) | x.isinf()).any()
+
+
+def _in_one_way(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
+    if how == "sum":  # padding reads a row of zeros
+        kept, table = (pad(x, [0, 0, 1, 0]), pad(_table(x, how), [0, 0, 1, 0]))
+        found = _loop(runs + 1, kept, table, how)
+    else:
+        found = _loop(runs, x, _table(x, how), how)
+    if how == "signed":  # a run's extreme products are among those with its greatest and least row
+        found = torch.maximum(found, _loop(runs, x, -_table(-x, how), how))
+    reduce, neutral = ("sum", 0.0) if how == "sum" else ("amax", float("-inf"))
+    rows = found.new_full([x.shape[0] + 1, found.shape[1]], neutral)
+    rows = rows.scatter_reduce(0, owners.long().unsqueeze(1).expand_as(found), found, reduce)[:-1]
+    if how != "signed":
+        return torch.stack([rows, rows])
+    high, negated_low = rows.unflatten(1, [2, x.shape[1]]).unbind(1)
+    return torch.stack([high, torch.where(x < 0, -negated_low, high)])
+
+
+def _table(x: Tensor, how: str) -> Tensor:
+    """Row `(n - 1) * len(x) + r` reduces the n rows of `x` from r on, for n from 1 to 4."""
+    parts = [x]
+    for _ in range(3):
+        rest = parts[-1].roll(-1, 0)
+        parts.append(x + rest if how == "sum" else torch.maximum(x, rest))
+    return torch.cat(parts)
+
+
+def _loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
+    """One row for each piece."""
+    if not is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():
+            return _mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
+    return torch.cat([_block(block, kept, table, how) for block in runs.unbind(0)])
+
+
+def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
+    a, b = kept.index_select(0, runs[0].flatten()), table.index_select(0, runs[1].flatten())
+    joined: Tensor = (a.add_(b) if how == "max-plus" else a.mul_(b)).unflatten(0, runs.shape[1:])
+    if how == "signed":
+        return torch.cat([joined.amax(1), -joined.amin(1)], 1)
+    return joined.sum(1) if how == "sum" else joined.amax(1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, combinations, islice
+from itertools import chain, combinations, islice, product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
 from wirelap.geometry.rows import named_order, rows_of
-from wirelap.imaging.fit.score import Hits, Matcher, Score
+from wirelap.geometry.wires import Ints
+from wirelap.imaging.fit.continuity import Continuity
+from wirelap.imaging.fit.miswiring import find_miswiring, reversed_cables
+from wirelap.imaging.fit.score import Hits, Matcher, Score, best_shift
 
 CLEAN = 0.95
-"""With this excess on every plane, no mistake is sought. Some are near symmetries of a detector:
-a ProtoDUNE frame with its W rows reversed still reaches 0.89."""
+"""With this excess on every plane, no mistake in whole planes is sought. Some are near symmetries
+of a detector: a ProtoDUNE frame with its W rows reversed still reaches 0.89."""
 
-_SAMPLES = 2048
-Rows = NDArray[np.intp]
+Rows = Ints
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,16 @@ class Mistake:
 def diagnose(matcher: Matcher, hits: Hits, score: Score) -> list[Mistake]:
     """The mistakes whose undoing fits, and at least halves the charge outside MP3.
 
-    The best comes first, and then any that do nearly as well.
+    The best comes first, and then any that do nearly as well. Failing those, miswired cables.
     """
-    if score.excess.min(initial=1) >= CLEAN:
-        return []
-    mistakes = [Mistake(cause, matcher.score(trial)) for cause, trial in _trials(matcher, hits)]
-    found = [m for m in mistakes if m.score.fits and _outside(m.score) < _outside(score) / 2]
+    continuity = Continuity(matcher.cells, hits)
+    trials = _trials(matcher, hits, continuity) if score.excess.min(initial=1) < CLEAN else ()
+    mistakes = [Mistake(cause, matcher.score(trial)) for cause, trial in trials]
+    # Where noise lights most cells, a wrong order may gain a point or two by luck.
+    goal = min(_outside(score) / 2, _outside(score) - 0.03 * score.fits)
+    found = [m for m in mistakes if m.score.fits and _outside(m.score) < goal]
+    if not found and (miswiring := find_miswiring(matcher, hits, score, continuity)):
+        return [Mistake(*miswiring)]
     found.sort(key=lambda mistake: _outside(mistake.score))
     return [m for m in found if _outside(m.score) <= 2 * _outside(found[0].score) + 0.01]
 
@@ -46,14 +52,14 @@ def _outside(score: Score) -> float:
     return float(1 - score.in_mp3.mean())
 
 
-def _trials(matcher: Matcher, hits: Hits) -> Iterator[tuple[str, Hits]]:
+def _trials(matcher: Matcher, hits: Hits, continuity: Continuity) -> Iterator[tuple[str, Hits]]:
     """Each cause that is worth projecting, and the hits with it undone.
 
     A plane's MP2 comes from the other two, so it rates a change to that plane at a look-up's cost.
     """
     cells, mp2 = matcher.cells, matcher.mp2(hits)
     owns = [cells.planes[hits.rows] == plane for plane in range(3)]
-    samples = [_by_charge(hits, own) for own in owns]
+    samples = [hits.sample(own) for own in owns]
     # A quarter of the way from what the plane has now to all of its charge.
     needed = [(3 * mp2[rows, columns].sum() + len(rows)) / 4 for rows, columns in samples]
 
@@ -66,9 +72,10 @@ def _trials(matcher: Matcher, hits: Hits) -> Iterator[tuple[str, Hits]]:
             plane is None or mp2[moved[samples[plane][0]], samples[plane][1]].sum() > needed[plane]
         ):
             seen.add(moved.tobytes())
-            yield cause, replace(hits, rows=moved[hits.rows])
+            if continuity.change(moved).significance > -2:  # or it would tear the tracks apart
+                yield cause, replace(hits, rows=moved[hits.rows])
     for plane, name in enumerate("UVW"):
-        shift, count = _best_shift(*samples[plane], mp2)
+        shift, count = best_shift(*samples[plane], mp2)
         if count > needed[plane]:
             cause = f"the {name} plane is {abs(shift)} ticks {'early' if shift > 0 else 'late'}"
             yield cause, hits.shifted(shift * owns[plane])
@@ -104,6 +111,9 @@ def _row_mistakes(cells: CellMap) -> Iterator[tuple[str, int | None, Rows, Rows]
             for cause, old, new in islice(_plane_mistakes(cells, 3 - a - b), 2):
                 both = f"{swap}, and {cause}"
                 yield both, None, np.r_[first, second, old], np.r_[second, first, new]
+    for size, planes in product((8, 16), ([0], [1], [2], [0, 1], [0, 1, 2])):
+        cause, moved = reversed_cables(cells, planes, size)
+        yield cause, planes[0] if len(planes) == 1 else None, np.arange(len(moved)), moved
     with suppress(InputError):
         belong = rows_of(cells.channel_ids, named_order("spng", cells.channel_ids, cells.planes))
         yield "the rows are in SPNG's order", None, np.argsort(cells.channel_ids), belong
@@ -114,24 +124,6 @@ def _row_offset(
 ) -> tuple[str, int, Rows, Rows]:
     """As `_row_mistakes`, for the shift of a plane's rows that suits these of its hits best."""
     own = np.flatnonzero(cells.planes == plane)
-    shift, _ = _best_shift(columns, np.searchsorted(own, rows), mp2[own].T)
+    shift, _ = best_shift(columns, np.searchsorted(own, rows), mp2[own].T)
     cause = f"the {'UVW'[plane]} rows are {abs(shift)} too {'low' if shift > 0 else 'high'}"
     return cause, plane, own, np.roll(own, -shift)
-
-
-def _by_charge(hits: Hits, chosen: NDArray[np.bool_]) -> tuple[Rows, Rows]:
-    """The rows and columns of an even sample of the chosen hits' charge."""
-    charge = np.cumsum(np.r_[0, hits.charge * chosen], dtype=np.float64)
-    count = _SAMPLES if charge[-1] else 0
-    sample = np.searchsorted(charge, (np.arange(count) + 0.5) / _SAMPLES * charge[-1]) - 1
-    return hits.rows[sample], hits.columns[sample]
-
-
-def _best_shift(rows: Rows, columns: Rows, mp2: NDArray[np.bool_]) -> tuple[int, int]:
-    """The least shift along the second axis that puts most of these hits in MP2, and how many."""
-    ticks = mp2.shape[1]
-    counts = np.zeros(2 * ticks, np.int16)
-    for row, column in zip(rows, columns, strict=True):
-        counts[ticks - column : 2 * ticks - column] += mp2[row]
-    shifts = np.flatnonzero(counts == counts.max()) - ticks
-    return int(shifts[np.abs(shifts).argmin()]), int(counts.max())

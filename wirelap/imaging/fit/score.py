@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from wirelap.data import Frame
 from wirelap.geometry import CellMap
-from wirelap.geometry.wires import Floats
+from wirelap.geometry.wires import Floats, Ints
 from wirelap.projection import Projector
 
 FITS = 0.5
@@ -18,6 +18,7 @@ FITS = 0.5
 SATURATED = 0.98
 """A plane with more of its charge in MP3 by chance alone says nothing about the map."""
 
+_SAMPLES = 2048
 _SHIFTS = (0.25, 0.5, 0.75)  # of the span of the hits
 
 
@@ -42,12 +43,19 @@ class Hits:
     shape: tuple[int, int]
 
     @classmethod
-    def of(cls, charge: NDArray[np.float32], lit: NDArray[np.bool_]) -> Self:
+    def of(cls, charge: Floats, lit: NDArray[np.bool_]) -> Self:
         """From two `(C, T)` arrays. A hit whose charge is not a positive number weighs nothing."""
         places = np.flatnonzero(lit)
         rows, columns = np.divmod(places, max(lit.shape[1], 1))
         weights = np.nan_to_num(charge.ravel()[places], posinf=0).clip(0)
         return cls(rows, columns, weights, lit.shape).shifted(0)
+
+    def sample(self, chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+        """The rows and columns of an even sample of the chosen hits' charge."""
+        charge = np.cumsum(np.r_[0, self.charge * chosen], dtype=np.float64)
+        count = _SAMPLES if charge[-1] else 0
+        sample = np.searchsorted(charge, (np.arange(count) + 0.5) / _SAMPLES * charge[-1]) - 1
+        return self.rows[sample], self.columns[sample]
 
     def shifted(self, ticks: NDArray[np.intp] | int) -> Self:
         """The hits moved in time, on just the ticks that they span.
@@ -153,3 +161,13 @@ class Matcher:
         tally = Tally(total, in_mp3, np.maximum(*lucky))
         total, in_mp3, by_shift = sums(hits.charge, 1, matched, shifted)
         return Score(total, in_mp3, by_shift, tally)
+
+
+def best_shift(rows: Ints, columns: Ints, mp2: NDArray[np.bool_]) -> tuple[int, int]:
+    """The least shift along the second axis that puts most of these hits in MP2, and how many."""
+    ticks = mp2.shape[1]
+    counts = np.zeros(2 * ticks, np.int16)
+    for row, column in zip(rows, columns, strict=True):
+        counts[ticks - column : 2 * ticks - column] += mp2[row]
+    shifts = np.flatnonzero(counts == counts.max()) - ticks
+    return int(shifts[np.abs(shifts).argmin()]), int(counts.max())

@@ -17,7 +17,7 @@ from wirelap.projection import Projector
 
 _LEAST_OVERLAP = 0.2  # below it, what the planes share may be mostly noise
 _LEAST_FACE_HITS = 50  # on each plane
-_LEAST_FACE_SHARE = 0.01  # of the charge that a plane would have there if all faces had the same
+_LEAST_FACE_SHARE = 0.1  # of the charge that a plane would have there if all faces had the same
 
 
 def check(

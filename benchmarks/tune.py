@@ -14,7 +14,7 @@ from benchmarks import measure
 from benchmarks.cases import Cases
 from benchmarks.projection import index_of
 from wirelap.projection.backends.cuda import tuning
-from wirelap.projection.backends.cuda.tuning import Slabs, Sweep, Tile, Walk
+from wirelap.projection.backends.cuda.tuning import Gather, Pair, Scatter, Slabs
 
 # Key; (wires, piece); (lanes, columns, warps, registers); unrollings.
 SCATTERS = [
@@ -35,17 +35,17 @@ def candidates():
     for table in ("GATHER", "SCATTER", "PAIR"):
         yield from ((table, *item) for item in getattr(tuning, table).items())
     for tile in ((8, 128, 4), (32, 64, 4), (32, 128, 4), (16, 256, 8)):
-        yield "GATHER", "wide", Tile(*tile)
+        yield "GATHER", "wide", Gather(*tile)
     for tile in ((64, 16, 2), (256, 8, 4), (256, 16, 8), (1024, 4, 8)):
-        yield "GATHER", "narrow", Tile(*tile)
+        yield "GATHER", "narrow", Gather(*tile)
     for key, pieces, shapes, unrolls in SCATTERS:
         depth = tuning.SCATTER[key].slabs.depth
         for piece, (lanes, columns, *rest), unroll in product(pieces, shapes, unrolls):
-            yield "SCATTER", key, Sweep(Slabs(*piece, lanes, depth), columns, unroll, *rest)
+            yield "SCATTER", key, Scatter(Slabs(*piece, lanes, depth), columns, unroll, *rest)
     for key, (rows, columns, warps), unroll in product(
         tuning.PAIR, ((4, 128, 4), (16, 128, 16), (16, 64, 8), (32, 32, 8)), (4, 8)
     ):
-        yield "PAIR", key, Walk(rows, columns, unroll, warps)
+        yield "PAIR", key, Pair(rows, columns, unroll, warps)
 
 
 @cache

@@ -3,44 +3,58 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from wirelap import operator_hook
 from wirelap.errors import InputError
 
 if TYPE_CHECKING:
+    from wirelap.app.plots.maps import plot_map
     from wirelap.configs import DetectorConfig
-    from wirelap.data import Frame, read_frames
-    from wirelap.geometry import CellMap, build, load
+    from wirelap.data import Frame, read_frames, write_frames
+    from wirelap.geometry import CellMap, Detector, build, load
+    from wirelap.imaging.fit import check
     from wirelap.projection import ActiveCells, PersistentIndex, Projector, portable, step
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ActiveCells",
     "CellMap",
+    "Detector",
     "DetectorConfig",
     "Frame",
     "InputError",
     "PersistentIndex",
     "Projector",
     "build",
+    "check",
     "load",
+    "plot_map",
     "portable",
     "read_frames",
     "step",
+    "write_frames",
 ]
 
-# Layers are imported on first use, so that working with maps never pays for torch.
-_LAYERS = {
+# Each name's module is imported on first use, so that working with maps never pays for torch.
+_MODULES = {
+    "app.plots.maps": ("plot_map",),
     "configs": ("DetectorConfig",),
-    "data": ("Frame", "read_frames"),
-    "geometry": ("CellMap", "build", "load"),
+    "data": ("Frame", "read_frames", "write_frames"),
+    "geometry": ("CellMap", "Detector", "build", "load"),
+    "imaging.fit": ("check",),
     "projection": ("ActiveCells", "PersistentIndex", "Projector", "portable", "step"),
 }
 
 
 def __getattr__(name: str) -> object:
-    for layer, names in _LAYERS.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return globals().setdefault(name, getattr(import_module(f"wirelap.{layer}"), name))
+            return globals().setdefault(name, getattr(import_module(f"wirelap.{module}"), name))
     raise AttributeError(f"module 'wirelap' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]
+
+
+operator_hook.install()

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.projection import oracle
 from wirelap.projection.backends import cuda
+from wirelap.projection.backends.cuda.launch import launch, trial_kernel
 from wirelap.projection.backends.steps import Code
 from wirelap.projection.plan import planned
 
@@ -31,14 +32,14 @@ def resources(kernel):
 
 
 def every_step(dtype):
-    names = [name for name in cuda.programs._STEPS if "16" not in name or dtype == torch.float32]
+    names = [name for name in cuda.codegen._STEPS if "16" not in name or dtype == torch.float32]
     steps = [("input", (0,)), ("input", (1,)), ("constant", (0,))]
     steps += [(name, (0, 1, 2)) for name in names]
     return Code(tuple(steps), tuple(range(len(steps))), (4, 5))
 
 
 def launch_each_kernel():
-    cuda.staging.PADDING = 100
+    cuda.cells.staged_scatter.PADDING = 100
     index, size = oracle.staircase_index(30)
     plan, single = planned(index, size), planned(index[:1], size)
     weights = torch.ones(index.shape)
@@ -55,6 +56,7 @@ def launch_each_kernel():
     cuda.scatter(plan, values, None, None, "amin", 0.0, False)
     cuda.scatter(plan, values, None, values > 0, "sum", 0.0, False)
     frame = torch.ones(1, size, 600)
+    launch(trial_kernel, 1, frame, frame.int(), maxnreg=128)
     cuda.pair(plan, frame, frame)
     cuda.pair(plan, frame > 0, None)
     cuda.pair_extremes(plan, frame, True)
@@ -75,15 +77,13 @@ def compiled(capability, work=launch_each_kernel):
         )
     )
 
-    def compile_only(kernel, programs, _like, *args, **constants):
-        if kernel is cuda.finding.active_kernel:
+    def compile_only(kernel, *args, grid, warmup, run=triton.JITFunction.run, **constants):
+        if kernel.fn.__name__ == "active_kernel":
             args[0].fill_(1)  # so that the second pass is reached
-        binary = kernel.warmup(*args, grid=(programs,), **constants, enable_fp_fusion=True)
+        binary = run(kernel, *args, grid=grid, warmup=True, **constants)
         kernels[binary.hash] = binary
 
-    for module in vars(cuda).values():
-        if hasattr(module, "launch"):
-            module.launch = compile_only
+    triton.JITFunction.run = compile_only
     work()
     return list(kernels.values())
 

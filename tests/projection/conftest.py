@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from wirelap.projection import backends
+
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -33,12 +35,13 @@ def device(request, monkeypatch):
     if request.param == "cuda" and find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     backend = import_module(f"wirelap.projection.backends.{request.param}")
-    for module in ("operators", "active", "cellwise.compact", "cellwise.fusing.fused"):
-        monkeypatch.setattr(f"wirelap.projection.{module}.backend_for", lambda _: backend)
+    on_gpu = GPU and request.param == "cuda"
+    if not on_gpu:
+        monkeypatch.setitem(backends.CHOSEN, torch.device("cpu"), backend)
     if request.param == "reference":
         monkeypatch.setattr(backend, "BLOCK", 64)
     torch.manual_seed(0)
-    return "cuda" if GPU and request.param == "cuda" else "cpu"
+    return "cuda" if on_gpu else "cpu"
 
 
 @pytest.fixture(params=[-2, -1], ids=["ticks-last", "ticks-first"])

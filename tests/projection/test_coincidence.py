@@ -91,7 +91,9 @@ def test_bool(cells, device, dim, exclusive, ticks):
 def test_more_rows_than_sixteen_bits_can_number(device):
     index, size = INDEXES["staircase"]
     frame = torch.randn(size, 4)
-    if device == "cpu" and wl.projection.operators.backend_for(None).__name__.endswith("cuda"):
+    if device == "cpu" and wl.projection.operators.backend_for(frame.device).__name__.endswith(
+        "cuda"
+    ):
         pytest.skip("too slow for the interpreter")
     proj = wl.Projector.from_cells_chans(index + 70000, 70000 + size).to(device)
     padded = torch.cat([torch.ones(70000, 4), frame]).to(device)

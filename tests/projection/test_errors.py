@@ -89,8 +89,10 @@ def check_tensor_is_checked(call, good):
             call(good.to(dtype))
     with refused("is on meta", "index is on cpu", ".to(device)"):
         call(good.to("meta"))
-    with refused("must be a torch.Tensor, not ndarray"):
-        call(good.numpy())
+    with refused("real numbers or bools, not <U"):
+        call(good.numpy().astype(str))
+    with refused("must be a torch.Tensor, not str"):
+        call("frame.npy")
 
 
 @each(TAKE_A_FRAME)

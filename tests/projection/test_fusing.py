@@ -467,7 +467,7 @@ def test_exact_functions_are_exact(dtype):
 @on_both
 @pytest.mark.parametrize("columns", [20, 128, 230, 644])
 def test_sums_take_each_column_once(columns, monkeypatch):
-    monkeypatch.setattr("wirelap.projection.backends.cuda.programs.PROGRAMS", 2)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.codegen.PROGRAMS", 2)
     gain, x = torch.ones((), requires_grad=True), torch.arange(1.0, columns + 1)[:, None]
     fused = fuse(lambda u, v, w: gain * u * (u / v), [x[:2]] * 3, -2)  # which is NaN on padding
     fused(*[fused.source.arranged(x)] * 3).sum().backward()

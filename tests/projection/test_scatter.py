@@ -79,8 +79,8 @@ def test_many_pieces(device, dim, reduce):
     [("sum", True, torch.float32), ("sum", False, torch.float16), ("amax", False, torch.float32)],
 )
 def test_staged_through_shared_memory(device, reduce, masked, dtype, monkeypatch):
-    monkeypatch.setattr("wirelap.projection.backends.cuda.staging.PADDING", 100)
-    monkeypatch.setattr("wirelap.projection.backends.cuda.staging.FEWEST_COLUMNS", 1)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.cells.staged_scatter.PADDING", 100)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.cells.staged_scatter.FEWEST_COLUMNS", 1)
     rows, size = oracle.staircase_index(30)
     values = awkward(rows.shape[1], 7, specials=())
     values[5, 0], values[9, 6] = nan, -inf

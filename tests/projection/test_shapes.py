@@ -107,7 +107,7 @@ def test_any_axis_and_strides(device, data):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_ticks_first_with_an_index_of_no_order(device, monkeypatch):
-    monkeypatch.setattr("wirelap.projection.backends.cuda.scattering.TURNED", 1)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.cells.scatter.TRANSPOSED", 1)
     rows = oracle.random_index(60, 1001, 2)
     index = wl.PersistentIndex(rows, 60).to(device)
     frame, values, keep = torch.randn(1, 60, 17), torch.randn(1, 1001, 17), torch.rand(1001) < 0.5
@@ -126,7 +126,7 @@ def test_ticks_first_with_an_index_of_no_order(device, monkeypatch):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(("cells", "dtype"), [(2047, torch.float32), (2050, torch.float16)])
 def test_ticks_first_rows_that_start_anywhere_in_a_sector(device, cells, dtype, monkeypatch):
-    monkeypatch.setattr("wirelap.projection.backends.cuda.mapping.BAND", 2)
+    monkeypatch.setattr("wirelap.projection.backends.cuda.cells.to_cells.ALONG", 2)
     monkeypatch.setattr("wirelap.projection.backends.cuda.tuning.GATHER", {"narrow": (256, 4, 4)})
     rows, frame = torch.arange(cells) // 3, torch.randn(35, cells).to(device, dtype)
     assert torch.equal(wl.PersistentIndex(rows, cells).to(device).gather(frame), frame[:, rows])

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
+import wirelap as wl
 from wirelap.projection import backends
 
 pytest.importorskip("triton")
@@ -25,8 +28,8 @@ def python(*args):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_without_spills(capability):
     kernels = json.loads(python("tests.projection.compile_kernels", capability))
-    sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/*.py"))
-    assert len({kernel["name"] for kernel in kernels}) == sources.count("_kernel(\n")
+    sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/**/*.py"))
+    assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
     assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
 
 
@@ -38,8 +41,64 @@ def test_dry_run_of_the_one_command(tmp_path):
     assert len(json.loads((tmp_path / "launch.json").read_text())) == 8
 
 
-def test_without_triton_the_reference_is_used_and_said_once(monkeypatch):
-    monkeypatch.setattr(backends, "find_spec", lambda _: None)
-    with pytest.warns(UserWarning, match="Triton is not installed") as said:
-        chosen = [backends.backend_for(torch.device("cuda", 99)) for _ in range(3)]
+CARD = torch.device("cuda", 99)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A pretended H100 with a C compiler, whose tensors are wherever Triton runs here."""
+    module, empty = import_module("wirelap.projection.backends.cuda.launch"), torch.empty
+    here = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(backends, "CHOSEN", {})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch, "empty", lambda *size, **kw: empty(*size, **kw | {"device": here}))
+    monkeypatch.setattr(module, "which", lambda name: name)
+    return module
+
+
+def failing(error):
+    def launch(*args, **constants):
+        raise error
+
+    return launch
+
+
+OBSTACLES = {
+    "Triton cannot be imported": lambda patch, card: patch.setitem(sys.modules, "triton", None),
+    "needs a C compiler": lambda patch, card: patch.setattr(card, "which", lambda _: None),
+    "compute capability 7.0": lambda patch, card: patch.setattr(
+        torch.cuda, "get_device_capability", lambda _: (6, 1)
+    ),
+    "an NVIDIA card": lambda patch, card: patch.setattr(torch.version, "hip", "7.0"),
+    "CalledProcessError.*gcc": lambda patch, card: patch.setattr(
+        card, "launch", failing(subprocess.CalledProcessError(1, "gcc"))
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_where_triton_cannot_serve_plain_torch_does_and_says_so_once(card, monkeypatch, cause):
+    OBSTACLES[cause](monkeypatch, card)
+    with pytest.warns(UserWarning, match=f"plain torch.*{cause}") as said:
+        chosen = [backends.backend_for(CARD) for _ in range(3)]
     assert (len(said), chosen) == (1, [backends.reference] * 3)
+    assert chosen[0].run_steps is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_card_that_passes_the_trial_gets_the_kernels_and_their_errors(card, monkeypatch):
+    backends.CHOSEN[torch.device("cpu")] = backends.backend_for(CARD)
+    assert backends.backend_for(CARD) is backends.cuda
+    monkeypatch.setattr(backends.cuda.cells.to_cells, "launch", failing(KeyError("our bug")))
+    with pytest.raises(KeyError, match="our bug"):
+        wl.PersistentIndex([0, 1, 0], 2).gather(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
+)
+def test_a_lack_of_memory_is_raised_and_not_held_against_triton(card, monkeypatch, error):
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(card, "launch", failing(error))
+        backends.backend_for(CARD)
+    assert backends.backend_for(CARD) is backends.cuda

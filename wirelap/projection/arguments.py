@@ -1,4 +1,9 @@
-"""Checks of the callers' tensors, and their folding to the three axes that backends see."""
+"""Checks the callers' tensors, and folds them to the three axes that backends see.
+
+A tensor may have its channels or cells along any axis. All the axes before that one are merged into
+one, and so are all those after it: (before, rows or cells, after). A `Layout` remembers them, and
+unfolds the result. The public methods and `cellwise` call this module, and it raises `InputError`.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -31,7 +36,7 @@ class Layout(NamedTuple):
     def shape(self, length: int) -> tuple[int, ...]:
         return (*self.before, length, *self.after)
 
-    # A reshape would serve in each case, but is a tenth of a small call.
+    # A reshape would serve for two axes too, but takes a tenth of the time of a small call.
 
     def fold(self, tensor: Tensor) -> Tensor:
         before, after, order = self
@@ -55,14 +60,19 @@ class Layout(NamedTuple):
         return Layout(sizes[:axis], sizes[axis + 1 :])
 
     def following(self, values: Tensor) -> "Layout":
-        """Fold in the order of a view's memory, so that neither it nor its gradient is copied."""
-        if is_compiling() or not values.is_cpu or values.is_contiguous():
+        """The layout that folds a permuted view in the order of its memory, with no copy.
+
+        On two cores, a scatter of a transposed or channels-last tensor is 3 to 14 times faster for
+        it, and 4 times with its backward. It has not been timed on a GPU, so is not used there.
+        """
+        if is_compiling() or values.is_contiguous():
             return self
-        if not torch_private.plain([values]):
+        if not (values.is_cpu and torch_private.plain([values])):
             return self
         axis, shape, strides = len(self.before), values.shape, values.stride()
         order = sorted(range(values.ndim), key=lambda i: -strides[i])
         free = [i for i in order if i != axis and shape[i] > 1]
+        # The free axes that cannot be merged with the one before them in memory.
         apart = [b for a, b in pairwise(free) if strides[a] != strides[b] * shape[b]]
         if len(apart) > 1 or not (apart or torch_private.tracked(values)):
             return self
@@ -78,6 +88,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """A 16-bit tensor as float32."""
     return cast(tensor, accumulator(tensor.dtype))
 
 
@@ -96,6 +107,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def check_tensor(
     name: str, tensor: Tensor, entries: Entries, dtypes: Sequence[object] | None
 ) -> None:
+    """Check a tensor's device and, unless `dtypes` is None, its type."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if dtypes is not None and tensor.dtype not in dtypes:

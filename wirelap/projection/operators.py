@@ -1,16 +1,19 @@
-"""The backends' primitives as torch operators, so that compile, export and vmap can see them."""
+"""The backends' primitives as functions of `Entries`, for `ops` to call.
+
+Each is also registered as a torch operator, `torch.ops.wirelap.NAME`, so that compile, export and
+vmap can see it. A call that none of them is watching goes straight to the backend, and a portable
+one to `reference`. The operators have no derivatives: `ops` supplies those.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from wirelap.projection import torch_private
-from wirelap.projection.backends import accumulator, backend_for, reference
-from wirelap.projection.plan import Entries, Plan, cut, plan_of
+from wirelap.projection.backends import Backend, accumulator, backend_for, reference
+from wirelap.projection.plan import Entries, Plan, cut, entries_of, plan_of
+from wirelap.projection.torch_private import plain, tracked, tree_map
 
 _library = torch.library.Library("wirelap", "DEF")
 
@@ -22,39 +25,40 @@ def _like(source: Tensor, rows: int, dtype: torch.dtype, value: float | None) ->
     return source.new_full(shape, value, dtype=dtype)
 
 
-# These give each primitive's result where there is nothing to do, and so its shape and type too.
+# Each primitive's result where there are no cells or no columns. torch.compile also learns the
+# result's shape and type from these.
 
 
-def _no_gather(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
-    return _like(frame, span[4], rest[-1], None)
+def _no_gather(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
+    return _like(frame, entries.cells, rest[-1], None)
 
 
-def _no_scatter(span: Sequence[int], values: Tensor, *rest: Any) -> list[Tensor]:
+def _no_scatter(entries: Entries, values: Tensor, *rest: Any) -> list[Tensor]:
     *_, empty, winners = rest
-    out = _like(values, span[0], accumulator(values.dtype), empty)
-    return [out, _like(values, span[0], torch.int32, -1)] if winners else [out]
+    out = _like(values, entries.size, accumulator(values.dtype), empty)
+    return [out, _like(values, entries.size, torch.int32, -1)] if winners else [out]
 
 
-def _no_dot(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
-    return frame.new_zeros((span[2], span[4]))
+def _no_dot(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
+    return frame.new_zeros((entries.planes, entries.cells))
 
 
-def _no_moments(span: Sequence[int], logits: Tensor, *rest: Any) -> list[Tensor]:
-    return [_like(logits, span[0], accumulator(logits.dtype), 0) for _ in range(2 + rest[-1])]
+def _no_moments(entries: Entries, logits: Tensor, *rest: Any) -> list[Tensor]:
+    return [_like(logits, entries.size, accumulator(logits.dtype), 0) for _ in range(2 + rest[-1])]
 
 
-def _no_exponentials(span: Sequence[int], logits: Tensor, frames: Tensor, *rest: Any) -> Tensor:
-    return frames.new_empty(logits.shape)
+def _no_exponentials(entries: Entries, logits: Tensor, frames: Tensor, *rest: Any) -> Tensor:
+    return frames.new_empty(logits.shape, dtype=rest[1] if len(rest) > 1 else None)
 
 
-def _no_pair(span: Sequence[int], frame: Tensor, *rest: Any) -> Tensor:
+def _no_pair(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros(frame.shape)
 
 
-def _no_extremes(span: Sequence[int], frame: Tensor, winners: bool) -> Tensor:
+def _no_extremes(entries: Entries, frame: Tensor, winners: bool) -> Tensor:
     if winners:
-        return _like(frame, 4 * span[0], torch.int32, -1)
-    return _like(frame, 2 * span[0], frame.dtype, 0)
+        return _like(frame, 4 * entries.size, torch.int32, -1)
+    return _like(frame, 2 * entries.size, frame.dtype, 0)
 
 
 def _no_route(values: Tensor, targets: Tensor, size: int) -> Tensor:
@@ -92,7 +96,8 @@ def _no_backward(*_: Any) -> None:
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    # A first call plans, and keeps memory that the compiler's CUDA graphs would take for theirs.
+    # Not for torch.compile's CUDA graphs: a first call plans, and keeps memory that they would
+    # reuse.
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.wirelap, name).default
@@ -103,48 +108,41 @@ def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
 
 
 def _primitive(name: str, schema: str, nothing: Callable[..., Any]) -> Callable[..., Any]:
-    """Register a primitive that takes a plan, and return it as a function of `Entries`."""
+    """Register the method `name` of `Backend`, and return it as a function of `Entries`."""
 
-    def run(index: Tensor, span: Sequence[int], args: tuple[Any, ...]) -> Any:
-        if span[4] == 0 or args[0].numel() == 0:
-            return nothing(span, *args)
-        return getattr(backend_for(args[0].device), name)(plan_of(index, span), *args)
+    def run(entries: Entries, args: tuple[Any, ...]) -> Any:
+        if entries.cells == 0 or args[0].numel() == 0:
+            return nothing(entries, *args)
+        return getattr(backend_for(args[0].device), name)(entries.plan, *args)
 
     op = _register(
         name,
         f"(Tensor index, SymInt[] span, {schema}",
-        lambda index, span, *args: run(index, span, args),
-        lambda _, *args: nothing(*args),
+        lambda index, span, *args: run(entries_of(index, span), args),
+        lambda index, span, *args: nothing(entries_of(index, span), *args),
     )
 
     def call(entries: Entries, *args: Any) -> Any:
-        index, span = entries.rows, entries.span
         if entries.portable and entries.cells:
-            plan = Plan(cut(index, span), entries.size, entries.planes, entries.cells)
+            plan = Plan(
+                cut(entries.rows, entries.span), entries.size, entries.planes, entries.cells
+            )
             return getattr(reference, name)(plan, *args)
-        # Going round the dispatcher saves a third of the time of a small call.
-        return run(index, span, args) if torch_private.plain(args) else op(index, span, *args)
+        # Going round torch's dispatcher saves a third of the time of a small call.
+        return run(entries, args) if plain(args) else op(entries.rows, entries.span, *args)
 
     return call
 
 
-def shortcut(
-    name: str, entries: Entries, data: Tensor, *others: Tensor | None
-) -> Callable[..., Tensor] | None:
-    """A kernel for something that is otherwise composed of primitives, with its plan given.
+def shortcuts(entries: Entries, data: Tensor, *others: Tensor | None) -> Backend:
+    """The backend whose shortcuts may be used on these tensors.
 
-    None if the backend has none, or if a derivative or a tracer would need to see into it.
+    Where a derivative or a tracer must see each primitive, that is `reference`, which has none.
     """
     tensors = data, *others
-    if (
-        entries.portable
-        or not torch_private.plain(tensors)
-        or torch_private.tracked(*tensors)
-        or not data.numel()
-    ):
-        return None
-    kernel = getattr(backend_for(data.device), name, None)
-    return kernel and partial(kernel, plan_of(entries.rows, entries.span))
+    if entries.portable or not plain(tensors) or tracked(*tensors) or not data.numel():
+        return reference
+    return backend_for(data.device)
 
 
 gather: Callable[..., Tensor] = _primitive(
@@ -165,7 +163,9 @@ moments: Callable[..., list[Tensor]] = _primitive(
     "moments", "Tensor logits, Tensor? mask, bool both) -> Tensor[]", _no_moments
 )
 exponentials: Callable[..., Tensor] = _primitive(
-    "exponentials", "Tensor logits, Tensor frames, Tensor? mask) -> Tensor", _no_exponentials
+    "exponentials",
+    "Tensor logits, Tensor frames, Tensor? mask, ScalarType? dtype=None) -> Tensor",
+    _no_exponentials,
 )
 pair: Callable[..., Tensor] = _primitive("pair", "Tensor frame, Tensor? other) -> Tensor", _no_pair)
 pair_extremes: Callable[..., Tensor] = _primitive(

@@ -1,8 +1,15 @@
-"""A checked index, and whatever the backends derive from it once."""
+"""A checked index, which kernels may trust, and a cache of whatever they derive from it.
+
+The index is (K, N): for each of N cells, its row of the frame in each of K planes. One of those K x
+N numbers is an *entry*. `planned` checks an index and copies it into a `Plan`. torch's tracers can
+follow only tensors and numbers, so operations pass `Entries`, and `plan_of` finds the plan again.
+"""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Hashable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -11,7 +18,7 @@ from torch import Tensor
 
 from wirelap.errors import InputError
 
-# Rows and entries are numbered in int32, which halves the traffic of schedules and winners.
+# Rows and entries are numbered in int32, which halves the memory that kernels read for them.
 LIMIT = 2**31 - 1
 
 Derived = TypeVar("Derived")
@@ -29,11 +36,16 @@ class Entries(NamedTuple):
     planes: int
     first_cell: int
     cells: int
-    portable: bool = False
+    portable: bool = False  # whether to use only torch's own operators, for export
 
     @property
     def span(self) -> list[int]:
+        """The numbers above, as the operators take them."""
         return [self.size, self.first_plane, self.planes, self.first_cell, self.cells]
+
+    @property
+    def plan(self) -> Plan:
+        return plan_of(self.rows, self.span)
 
     def of_planes(self, start: int, stop: int) -> Entries:
         return self._replace(first_plane=self.first_plane + start, planes=stop - start)
@@ -43,6 +55,12 @@ class Entries(NamedTuple):
 
     def of_cells(self, start: int, stop: int) -> Entries:
         return self._replace(first_cell=self.first_cell + start, cells=stop - start)
+
+
+def entries_of(index: Tensor, span: Sequence[int]) -> Entries:
+    """Put together again the `Entries` that were passed to torch as `rows` and `span`."""
+    size, first_plane, planes, first_cell, cells = span
+    return Entries(index, size, first_plane, planes, first_cell, cells)
 
 
 class Plan:
@@ -63,12 +81,17 @@ class Plan:
         """Return `make(self, *options)`, computed on first use."""
         key = (make, *options)
         if key not in self._derived:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False):  # Training may use the result later.
                 self._derived.setdefault(key, make(self, *options))
         result: Derived = self._derived[key]
         return result
 
 
+# A plan goes to another process as a copy. torch would send its index through shared memory, which
+# fails for a temporary tensor, and moves a lasting one from under the kernels' views of it.
+ForkingPickler.register(Plan, lambda plan: (pickle.loads, (pickle.dumps(plan),)))
+
+# The plans in use: by the memory of their index, and, which is quicker, by the tensor itself.
 _alive: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
 _owners: WeakValueDictionary[int, Plan] = WeakValueDictionary()
 
@@ -111,7 +134,10 @@ def _part(plan: Plan, *span: int) -> Plan:
 
 
 def plan_of(index: Tensor, span: Sequence[int]) -> Plan:
-    """Find the plan behind an operator's arguments. A foreign tensor is checked afresh."""
+    """Find the plan behind an operator's arguments.
+
+    An index that no plan owns, such as one from an exported graph, is checked and planned afresh.
+    """
     plan = _owners.get(id(index))
     if plan is None or plan.size != span[0]:  # A tracer passes another view of the same memory.
         plan = _alive.get(_identity(index, span[0])) or planned(index, span[0])

@@ -1,8 +1,11 @@
-"""`Projector`: the index of a detector's three planes, and what only three planes can do."""
+"""`Projector`: the index of a detector's three planes, and the operations that need all three.
+
+It is what users make from a map. Gather and scatter come from `PersistentIndex`.
+"""
 
 import os
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -10,19 +13,19 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from wirelap.errors import InputError, naming
-from wirelap.projection import arguments, operators
+from wirelap.projection import arguments, operators, torch_private
 from wirelap.projection.active import ActiveCells, Positions
-from wirelap.projection.arguments import Values, cast, check_choice, result_type
-from wirelap.projection.cells_chans import read_cells_chans
+from wirelap.projection.arguments import FLOATS, Values, cast, check_choice, result_type
 from wirelap.projection.cellwise import cellwise
-from wirelap.projection.index import PersistentIndex, as_indices
-from wirelap.projection.ops import coincidence, softmax
-from wirelap.projection.ops.coincidence import Coincidence
+from wirelap.projection.coincidence import Coincidence
+from wirelap.projection.index import PersistentIndex
+from wirelap.projection.inputs import Array, as_indices, read_cells_chans, tensors
+from wirelap.projection.ops import coincidence, portable_coincidence, softmax
 from wirelap.projection.ops.scatter import REDUCES
 
 
 class Cells(Protocol):
-    """What a projector reads from a `CellMap`."""
+    """What a projector reads from a `CellMap`, a class that this layer does not import."""
 
     @property
     def cells_chans(self) -> NDArray[np.integer]: ...
@@ -40,6 +43,7 @@ class Projector(PersistentIndex):
     """Moves tensors between a map's channels, (..., C, T), and its cells, (..., N, T)."""
 
     _positions: Positions | None = None
+    _pieces: portable_coincidence.Pieces | None = None  # only in a portable copy
 
     def __init__(self, cells: Cells, dim: int = -2) -> None:
         if not hasattr(cells, "cells_chans"):
@@ -52,7 +56,11 @@ class Projector(PersistentIndex):
 
     def _set_up(self, indices: Tensor | ArrayLike, channels: int, dim: int) -> None:
         super().__init__(indices, channels, dim)
-        self._gaps = not operators.counts(self._entries()).all()
+        self._gaps = not operators.counts(self._entries()).all()  # some rows have no cells
+
+    def _make_portable(self) -> None:
+        super()._make_portable()
+        self._pieces = self._plan.derived(portable_coincidence.pieces_of)
 
     @classmethod
     def from_cells_chans(
@@ -74,7 +82,7 @@ class Projector(PersistentIndex):
         return projector
 
     def coincidence(
-        self, frame: Tensor, reduce: str = "amax", exclusive: bool = False
+        self, frame: Array, reduce: str = "amax", exclusive: bool = False
     ) -> Coincidence:
         """With p the product of a cell's other two channels, reduce over each channel's cells:
         `mp2 = reduce(p)` and `mp3 = reduce(frame * p)`, both shaped like the frame.
@@ -83,27 +91,31 @@ class Projector(PersistentIndex):
         `exclusive` multiplies `mp2` by `1 - frame`.
         """
         entries = self._entries()
-        dtypes = (*arguments.FLOATS, torch.bool)
-        layout = arguments.frame_layout("frame", frame, entries, self.dim, dtypes)
-        if frame.dtype == torch.bool:
+        (x,) = tensors(entries.rows, frame)
+        layout = arguments.frame_layout("frame", x, entries, self.dim, (*FLOATS, torch.bool))
+        if hits := x.dtype == torch.bool:
             check_choice("reduce, for a bool frame,", reduce, ("amax",))
-            mp2, mp3 = coincidence.of_hits(entries, layout.fold(frame), exclusive)
+        check_choice("reduce", reduce, ("amax", "sum", "mean"))
+        folded = layout.fold(x) if hits else arguments.widened(layout.fold(x))
+        # The portable way branches on the data, which vmap cannot do.
+        if self._pieces is not None and not torch_private.transformed():
+            mp2, mp3 = portable_coincidence.coincidence(self._pieces, folded, reduce, exclusive)
+        elif hits:
+            mp2, mp3 = coincidence.of_hits(entries, folded, exclusive)
         else:
-            check_choice("reduce", reduce, ("amax", "sum", "mean"))
-            folded = arguments.widened(layout.fold(frame))
             mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive, self._gaps)
-        if mp2.dtype != frame.dtype:
-            mp2, mp3 = (cast(result, result_type(frame, reduce)) for result in (mp2, mp3))
+        if mp2.dtype != x.dtype:
+            mp2, mp3 = (cast(result, result_type(x, reduce)) for result in (mp2, mp3))
         return Coincidence(layout.unfold(mp2), layout.unfold(mp3))
 
     def cellwise(
         self,
         fn: Callable[..., Values],
-        frame: Tensor,
+        frame: Array,
         reduce: str = "sum",
-        cell_features: Tensor | None = None,
-        weights: Tensor | None = None,
-        mask: Tensor | None = None,
+        cell_features: Array | None = None,
+        weights: Array | None = None,
+        mask: Array | None = None,
         block: int | None = None,
     ) -> Tensor:
         """`scatter(fn(*gather(frame)), reduce, weights, mask)`, in bounded memory.
@@ -114,36 +126,37 @@ class Projector(PersistentIndex):
         """
         check_choice("reduce", reduce, REDUCES)
         entries = self._entries()
-        return cellwise(entries, self.dim, fn, frame, reduce, cell_features, weights, mask, block)
+        x, features, w, keep = tensors(entries.rows, frame, cell_features, weights, mask)
+        return cellwise(entries, self.dim, fn, x, reduce, features, w, keep, block)
 
     def _per_row(
-        self, operation: Callable[..., Tensor], logits: Tensor, plane: int, mask: Tensor | None
+        self, operation: Callable[..., Tensor], logits: Array, plane: int, mask: Array | None
     ) -> Tensor:
         check_choice("plane", plane, (0, 1, 2))
         entries = self._entries().of_plane(plane)
-        layout = arguments.values_layout("logits", logits, entries, self.dim)
-        folded, mask = layout.fold(logits), arguments.mask_for(entries, mask, layout)
-        return layout.unfold(operation(entries, folded, mask, result_type(logits, "sum")))
+        x, keep = tensors(entries.rows, logits, mask)
+        layout = arguments.values_layout("logits", x, entries, self.dim)
+        keep = arguments.mask_for(entries, keep, layout)
+        return layout.unfold(operation(entries, layout.fold(x), keep, result_type(x, "sum")))
 
-    def softmax(self, logits: Tensor, plane: int, mask: Tensor | None = None) -> Tensor:
+    def softmax(self, logits: Array, plane: int, mask: Array | None = None) -> Tensor:
         """Normalise (..., N, T) over the cells that share a channel of one plane (0, 1 or 2).
 
         A logit of -inf counts as masked, and a channel whose cells are all masked gives 0.
         """
         return self._per_row(softmax.softmax, logits, plane, mask)
 
-    def entropy(self, logits: Tensor, plane: int, mask: Tensor | None = None) -> Tensor:
+    def entropy(self, logits: Array, plane: int, mask: Array | None = None) -> Tensor:
         """The entropy of `softmax` in nats, as a frame (..., C, T) that is 0 on other planes."""
         return self._per_row(softmax.entropy, logits, plane, mask)
 
-    def active(self, hits: Tensor) -> ActiveCells:
+    def active(self, hits: Array) -> ActiveCells:
         """The (cell, tick) pairs whose three channels are True, in (C, T) or (batch, C, T)."""
-        find: Any = ActiveCells
-        if torch.compiler.is_compiling():
-            find = torch.compiler.disable(_find_active)
-        found: ActiveCells = find(self._plan, self.dim, hits, self._positions)
-        return found
+        # The number of pairs depends on the data, so torch.compile must not follow the search.
+        find = torch.compiler.disable(self._find) if torch.compiler.is_compiling() else self._find
+        return find(hits)
 
-
-def _find_active(*args: Any) -> ActiveCells:
-    return ActiveCells(*args)
+    def _find(self, hits: Array) -> ActiveCells:
+        return ActiveCells(
+            self._plan, self.dim, tensors(self._plan.index, hits)[0], self._positions
+        )

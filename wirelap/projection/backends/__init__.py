@@ -1,22 +1,27 @@
-"""The primitives that each backend provides, and the choice among backends.
+"""What a backend must compute, and which backend serves a device.
 
-Tensors have three axes, (before, rows or cells, after), any strides, and at least one element.
-Frames and weights are float32 or float64, and agree; values may also be float16 or bfloat16.
-`weights` is (K, N). `mask` is bool, with the shape of the values. Results are new and contiguous.
+A backend is a module with the functions that `Backend` lists: `cpu` (Numba), `cuda` (Triton), or
+`reference` (plain torch). They know nothing of autograd or of the caller's axes. `operators` calls
+them, and `ops` builds the public operations and their derivatives from them.
+
+Every backend may rely on this:
+
+- Tensors have three axes, (before, rows or cells, after), any strides, and at least one element.
+  One position along `before` and `after`, such as a tick of one event, is a *column*.
+- Frames and weights are float32 or float64, and agree. Values may also be float16 or bfloat16.
+- `weights` is (K, N), one for each entry. `mask` is bool, with the shape of the values.
+
+In return its results are new, contiguous tensors.
 """
 
 import warnings
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from math import inf
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.steps import Code
 from wirelap.projection.plan import Plan
 
 # The value that changes nothing when it is reduced with another.
@@ -24,6 +29,8 @@ NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
 
 
 class Backend(Protocol):
+    """The primitives, which every backend has; then the shortcuts, which it may set to None."""
+
     def gather(
         self,
         plan: Plan,
@@ -52,18 +59,26 @@ class Backend(Protocol):
         """
 
     def dot(self, plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        """For each entry, its row of the frame times its cell's values, summed: (K, N)."""
+        """(K, N): each entry's row of the frame times its cell's values, summed over columns."""
 
     def moments(self, plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
         """In one plane: each row's greatest logit, its sum of e^z and, with `both`, of z e^z.
 
-        z is a logit less that peak, which is never -inf.
+        z is a logit less its row's greatest, the *peak*, which is never -inf.
         """
 
     def exponentials(
-        self, plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None
+        self,
+        plan: Plan,
+        logits: Tensor,
+        frames: Tensor,
+        mask: Tensor | None,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Each cell's e^z times its row's scale. `frames` stacks peak and scale along the rows."""
+        """Each cell's `e^z * (scale + z * slope)`, in `dtype` or else in the type of `frames`.
+
+        `frames` stacks the peak, the scale and perhaps the slope along the rows.
+        """
 
     def pair(self, plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
         """Sum `frame[a] * frame[b]` over each row's cells, whose other two rows are a and b.
@@ -90,34 +105,75 @@ class Backend(Protocol):
         `admit` is given their number before memory is taken for them.
         """
 
+    # A shortcut does in one pass what `ops` otherwise composes of several primitives.
 
-class Fusing(Protocol):
-    """What the compiled backends provide besides."""
+    @property
+    def combine_gradient(self) -> Callable[[Plan, Tensor, Tensor, str], Tensor] | None:
+        """`(plan, frame, grad, combine)`: the frame's gradient of an unweighted prod, amax or amin
+        gather."""
 
-    def run_steps(self, code: Code, constants: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs are (rows, columns). Give the stored results in that form, and float64 sums."""
+    @property
+    def softmax_gradient(self) -> Callable[[Plan, Tensor, Tensor, torch.dtype], Tensor] | None:
+        """`(plan, p, grad, dtype)`: `p * (grad - its row's sum of p * grad)`; 0 where p is 0."""
+
+    @property
+    def mp2_and_mp3(self) -> Callable[[Plan, Tensor, str], tuple[Tensor, Tensor]] | None:
+        """`(plan, frame, reduce)`: `mp2` and `mp3`, for "amax" or "sum"."""
+
+    @property
+    def coincidence_gradient(self) -> Callable[..., Tensor] | None:
+        """`(plan, frame, to_mp2, to_mp3)`: the frame's gradient of an amax coincidence."""
+
+    @property
+    def run_steps(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        """`(code, constants, *inputs)`: run a `steps.Code` on inputs (rows, columns). It gives the
+        stored results in that form, and the sums in float64. Without it nothing is fused."""
 
 
-@cache
+# Each device's backend, from its first use on. Tests put another backend here.
+CHOSEN: dict[torch.device, Backend] = {}
+
+
 def backend_for(device: torch.device) -> Backend:
-    name = device.type if device.type in ("cpu", "cuda") else "reference"
-    if name == "cuda" and find_spec("triton") is None:
-        warnings.warn("Triton is not installed, so wirelap uses slower plain torch", stacklevel=2)
-        name = "reference"
-    return cast(Backend, import_module(f"{__name__}.{name}"))
+    return CHOSEN.get(device) or CHOSEN.setdefault(device, _choose(device))
+
+
+def _choose(device: torch.device) -> Backend:
+    # Numba and Triton are slow to import, so each waits for a device that needs it.
+    from wirelap.projection.backends import reference
+
+    if device.type == "cpu":
+        from wirelap.projection.backends import cpu
+
+        return cpu
+    if device.type != "cuda":
+        return reference
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        why = f"Triton cannot be imported ({error})"
+    else:
+        from wirelap.projection.backends import cuda
+        from wirelap.projection.backends.cuda.launch import obstacle
+
+        if not (why := obstacle(device)):
+            return cuda
+    warnings.warn(f"wirelap uses slower plain torch on this GPU: {why}", stacklevel=2)
+    return reference
 
 
 def peaks(
     scatter: Callable[..., list[Tensor]], plan: Plan, logits: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """The first of `moments`, for a backend that finds it in a pass of its own."""
+    """The first result of `moments`, for a backend that finds it with an amax scatter."""
     (peak,) = scatter(plan, logits.detach(), None, mask, "amax", 0.0, False)
     return peak.clamp_min(torch.finfo(peak.dtype).min)  # -inf minus itself would be NaN
 
 
-def unexpanded(tensor: Tensor) -> Tensor:
-    """With length 1 along each axis of stride 0."""
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+def unexpanded(tensor: Tensor, keep: int | None = None) -> Tensor:
+    """Undo `expand`: cut each axis of stride 0 to length 1, except the axis `keep`."""
+    strides = enumerate(tensor.stride())
+    return tensor[tuple(slice(None if axis == keep or n else 1) for axis, n in strides)]
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

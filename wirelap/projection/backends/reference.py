@@ -1,4 +1,8 @@
-"""The primitives in plain torch, over fixed blocks of cells: for any device, and for export."""
+"""The primitives in plain torch, over fixed blocks of cells so that memory stays bounded.
+
+This backend serves devices that have no kernels of ours, and `wl.portable`. `Backend` says what
+each function computes.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import reduce as fold
@@ -9,8 +13,12 @@ from torch import Tensor
 
 from wirelap.projection.backends import accumulator, peaks
 from wirelap.projection.plan import LIMIT, Plan
+from wirelap.projection.torch_private import tracing
 
-BLOCK = 16384
+BLOCK = 16384  # cells
+
+# Shortcuts: `ops` composes these of the primitives below, and `cellwise` does not fuse.
+combine_gradient = softmax_gradient = mp2_and_mp3 = coincidence_gradient = run_steps = None
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -18,9 +26,10 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "amax": torch.maximum,
     "amin": torch.minimum,
 }
-_OTHERS = ((1, 2), (0, 2), (0, 1))
+_OTHERS = ((1, 2), (0, 2), (0, 1))  # each plane's other two
 
-# Each item is (rows, entry numbers, values, mask) of one plane within one block.
+# What a scatter reduces, block by block and plane by plane: (rows, entries' numbers, values, mask).
+# It is a function, since finding the winners takes a second pass.
 Stream = Callable[[], Iterator[tuple[Tensor, range, Tensor, Tensor | None]]]
 
 
@@ -78,6 +87,7 @@ def _extreme(stream: Stream, zeros: Tensor, reduce: str, empty: float) -> Tensor
 
 
 def _winners(stream: Stream, best: Tensor) -> Tensor:
+    """The lowest number among each row's entries that equal `best`, or -1."""
     first = torch.full_like(best, LIMIT, dtype=torch.int32)
     for rows, numbers, values, mask in stream():
         wins = (values == best.index_select(1, rows)) | values.isnan()
@@ -142,15 +152,21 @@ def moments(plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list
     return [peak, *totals]
 
 
-def exponentials(plan: Plan, logits: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
-    blocks = _exponentials(plan, logits, frames, mask)
-    return torch.cat(
-        [
-            e * frames.index_select(1, rows + plan.size).masked_fill(e == 0, 0)
-            for rows, _, e in blocks
-        ],
-        1,
-    )
+def exponentials(
+    plan: Plan,
+    logits: Tensor,
+    frames: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    pieces = []
+    for rows, z, e in _exponentials(plan, logits, frames, mask):
+        factor = frames.index_select(1, rows + plan.size)
+        # Only a backward has a slope, and TorchScript's tracer cannot record a test of a size.
+        if not tracing() and frames.shape[1] > 2 * plan.size:
+            factor = factor + z * frames.index_select(1, rows + 2 * plan.size)
+        pieces.append((e * factor.masked_fill(e == 0, 0)).to(dtype or frames.dtype))
+    return torch.cat(pieces, 1)
 
 
 def _products(

@@ -1,4 +1,9 @@
-"""The step program: the arithmetic of a fused `cellwise` function, as the backends compile it."""
+"""The step program: the arithmetic that a fused `cellwise` function does in one column of one cell.
+
+A *step* is one operation on single numbers, such as an addition. `cellwise/fusing/` translates the
+user's function into a list of them, and each compiled backend's `codegen` makes a kernel of the
+list.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +21,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class Code(NamedTuple):
-    """Steps with no values in them, so that one kernel serves while the parameters change."""
+    """A list of steps. It names constants only by number, so a kernel outlasts their training."""
 
     steps: tuple[Step, ...]
     stored: tuple[int, ...]  # the steps whose results are wanted for each column

@@ -26,7 +26,7 @@ RELEASE, FUSED_RELEASE = 2**22, 2**28
 def _fused(job: Job) -> Job:
     """The same job with a kernel in place of `fn`, if it is large enough and `fn` allows it."""
     cells, frame = job.entries.cells, job.frame
-    if job.block or cells < FUSE_CELLS or not hasattr(backend_for(frame.device), "run_steps"):
+    if job.block or cells < FUSE_CELLS or not backend_for(frame.device).run_steps:
         return job
     if cells * job.per_cell < FUSE_ELEMENTS[frame.device.type]:
         return job

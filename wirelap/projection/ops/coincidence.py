@@ -1,6 +1,11 @@
-"""There and back in one pass: what the other two planes say about each channel."""
+"""MP2 and MP3 with their derivatives, for `Projector.coincidence`.
 
-from typing import Any, NamedTuple
+For each channel, MP2 reduces over its cells the product of their other two channels, and MP3 is the
+channel's own value times that. The cells' products are never stored. A backend's shortcut gives
+both results at once; otherwise they are composed of the primitives `pair` and `pair_extremes`.
+"""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,80 +15,68 @@ from wirelap.projection import operators, torch_private
 from wirelap.projection.ops import linear
 from wirelap.projection.plan import Entries
 
-LARGE = 2**22  # elements, from about which malloc maps new pages for every tensor
-
-
-class Coincidence(NamedTuple):
-    """With p the product of a cell's other two channels: `reduce(p)` and `reduce(frame * p)`."""
-
-    mp2: Tensor
-    mp3: Tensor
+LARGE = 2**22  # elements; from about here, every new tensor takes fresh pages from the system
 
 
 def _room(like: Tensor) -> Tensor | None:
-    """Memory for a large result, where torch takes an `out`. NumPy's has huge pages, without
-    which the page faults of one product outlast a sparse frame's pairs."""
-    if not (
-        torch_private.plain([like]) and like.numel() >= LARGE and like.is_cpu
-    ) or torch_private.tracked(like):
+    """Memory for a large result, as the `out` of a torch operation; or None for torch's own.
+
+    NumPy asks for huge pages, and torch does not. That halves the time of an exclusive or mean
+    coincidence of a real ProtoDUNE frame.
+    """
+    wanted = torch_private.plain([like]) and like.numel() >= LARGE and like.is_cpu
+    if not wanted or torch_private.tracked(like):
         return None
     return torch.from_numpy(np.empty_like(like.numpy(force=True), order="C"))
 
 
-def _winners(entries: Entries, frame: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For `mp2` and for `mp3`: the winning cells' other rows, stacked, and the values of each."""
-    size, winners = entries.size, operators.pair_extremes(entries, frame.detach(), True)
-    # Apart, so that a result that is not used costs nothing in backward.
-    found = []
-    for rows in (winners[:, : 2 * size], winners[:, 2 * size :]):
-        a, b = linear.take(frame, rows).unflatten(1, (2, size)).unbind(1)
-        found.append((rows, a, b))
-    return found
-
-
 def _extremes(entries: Entries, frame: Tensor) -> tuple[Tensor, Tensor]:
-    if linear.differentiated(entries, frame):
-        high, chosen = (a * b for _, a, b in _winners(entries, frame))
-        return high, chosen
-    both, size = operators.pair_extremes(entries, frame, False), entries.size
-    return both.narrow(1, 0, size).contiguous(), both.narrow(1, size, size)
+    """Each row's greatest product; and the same, but the least where the row is negative."""
+    size = entries.size
+    if not linear.differentiated(entries, frame):
+        both = operators.pair_extremes(entries, frame, False)
+        return both.narrow(1, 0, size).contiguous(), both.narrow(1, size, size)
+    # Multiplying the winners' rows again gives every derivative. Each result has its own `take`, so
+    # that one which is not used costs nothing in backward.
+    winners = operators.pair_extremes(entries, frame.detach(), True)
+    rows = (linear.take(frame, part) for part in (winners[:, : 2 * size], winners[:, 2 * size :]))
+    high, chosen = (torch.mul(*both.unflatten(1, (2, size)).unbind(1)) for both in rows)
+    return high, chosen
 
 
 class _Amax(torch.autograd.Function):
-    """For a backend that has kernels for both ways. Only backward looks for the winners."""
+    """An amax coincidence by the backend's shortcuts. Only backward looks for the winners."""
 
     @staticmethod
     def forward(ctx: Any, frame: Tensor, entries: Entries, kernel: Any) -> Any:
         ctx.entries = entries
         ctx.save_for_backward(frame)
         ctx.set_materialize_grads(False)
-        return kernel(frame, "amax")
+        return kernel(entries.plan, frame, "amax")
 
     @staticmethod
-    def backward(ctx: Any, to_mp2: Tensor | None, to_mp3: Tensor | None) -> linear.Gradients:
+    def backward(ctx: Any, *grads: Any) -> linear.Gradients:
         entries, (frame,) = ctx.entries, ctx.saved_tensors
-        if kernel := operators.shortcut("coincidence_gradient", entries, frame, to_mp2, to_mp3):
-            return kernel(frame, to_mp2, to_mp3), None, None
-        # The same from primitives, for a second derivative or a transform.
-        winners, total = _winners(entries, frame), torch.zeros_like(frame)
-        if to_mp3 is not None:
-            total = _without_gaps(entries, to_mp3 * (winners[1][1] * winners[1][2]))
-            to_mp3 = to_mp3 * _without_gaps(entries, frame)
-        for grad, (rows, a, b) in zip((to_mp2, to_mp3), winners, strict=True):
-            if grad is not None:
-                total = total + linear.route(torch.cat([grad * b, grad * a], 1), rows, entries.size)
-        return total, None, None
+        if kernel := operators.shortcuts(entries, frame, *grads).coincidence_gradient:
+            return kernel(entries.plan, frame, *grads), None, None
+        # For a second derivative or a transform, differentiate the composed results instead.
+        with torch.enable_grad():
+            mp2, factor = _extremes(entries, frame)
+            results = mp2, _without_gaps(entries, frame) * factor
+        used = {y: grad for y, grad in zip(results, grads, strict=True) if grad is not None}
+        options: Any = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
+        return *torch.autograd.grad([*used], frame, [*used.values()], **options), None, None
 
 
 def _at_once(entries: Entries, frame: Tensor, reduce: str) -> Any:
     """`mp2` and `mp3` from one kernel; or None if the backend has none that will do."""
     if reduce == "mean" or not entries.cells:
         return None
-    if kernel := operators.shortcut("coincidence", entries, frame):
-        return kernel(frame, reduce)
+    if kernel := operators.shortcuts(entries, frame).mp2_and_mp3:
+        return kernel(entries.plan, frame, reduce)
     if reduce != "amax" or not frame.requires_grad:
         return None
-    kernel = operators.shortcut("coincidence", entries, frame.detach())
+    kernel = operators.shortcuts(entries, frame.detach()).mp2_and_mp3
     # Backward reads a copy, so that `x += coincidence(x).mp2` keeps its gradient.
     return kernel and _Amax.apply(frame.clone(), entries, kernel)  # type: ignore[no-untyped-call]
 
@@ -99,6 +92,7 @@ def _composed(entries: Entries, frame: Tensor, reduce: str) -> tuple[Tensor, Ten
 
 
 def _without_gaps(entries: Entries, frame: Tensor) -> Tensor:
+    """The frame, with 0 in the rows that have no cells."""
     return torch.where(operators.counts(entries) == 0, frame.new_zeros(()), frame, out=_room(frame))
 
 

@@ -1,6 +1,9 @@
-"""Gather, combined over the planes in one pass."""
+"""A gather that combines each cell's planes in one pass, for `PersistentIndex.gather`.
 
-from collections.abc import Iterator, Sequence
+A sum or mean is linear. A product, amin or amax needs the derivative that is written here.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +11,11 @@ from torch import Tensor
 
 from wirelap.projection import operators
 from wirelap.projection.ops import linear
-from wirelap.projection.plan import Entries
+from wirelap.projection.plan import Entries, entries_of
 
 COMBINES = ("sum", "mean", "prod", "amin", "amax")
-# In a GPU's kernel for the gradient each entry reads all of its cell's, which suits few planes.
+# A GPU's `combine_gradient` reads a cell's K entries K times, so serves only up to this many
+# planes.
 FEW = 8
 
 
@@ -46,21 +50,19 @@ def _winner_rule(
         yield grad, wins
 
 
-class _Combine(torch.autograd.Function):
+class _Combine(linear.Function):
     """Saves only the frame: backward gathers again whatever it needs."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(
         index: Tensor,
-        span: Sequence[int],
+        span: linear.Span,
         frame: Tensor,
         weights: Tensor | None,
         combine: str,
         dtype: torch.dtype,
     ) -> Tensor:
-        return operators.gather(linear.rebuilt(index, span), frame, weights, None, combine, dtype)
+        return operators.gather(entries_of(index, span), frame, weights, None, combine, dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -70,10 +72,10 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> linear.Gradients:
         index, frame, weights = ctx.saved_tensors
-        entries = linear.rebuilt(index, ctx.span)
-        kernel = operators.shortcut("combine_gradient", entries, grad, frame)
+        entries = entries_of(index, ctx.span)
+        kernel = operators.shortcuts(entries, grad, frame).combine_gradient
         if kernel is not None and weights is None and (frame.is_cpu or entries.planes <= FEW):
-            return None, None, kernel(frame, grad, ctx.combine), None, None, None
+            return None, None, kernel(entries.plan, frame, grad, ctx.combine), None, None, None
         if ctx.combine == "prod":
             shares = _product_rule(entries, frame, weights, grad)
         else:

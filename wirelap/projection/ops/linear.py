@@ -1,7 +1,8 @@
 """The primitives that are linear in each argument, with derivatives of every order.
 
 Gather, scatter and dot are the three derivatives of one sum, `frame * weights * values` over the
-entries, so each one's backward is the other two. `pair` is its own, and `take` is `route`'s.
+entries, so each one's backward is the other two. The backward of `pair` is `pair` again, and `take`
+and `route` are each other's. The other files of `ops`, and `cellwise`, build on these.
 """
 
 from collections.abc import Sequence
@@ -11,48 +12,47 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import operators
-from wirelap.projection.plan import Entries
+from wirelap.projection.plan import Entries, entries_of
 from wirelap.projection.torch_private import applied, tracked
 
+Span = Sequence[int]
 Gradients = tuple[Tensor | None, ...]
 
 
-def rebuilt(index: Tensor, span: Sequence[int]) -> Entries:
-    return Entries(index, span[0], span[1], span[2], span[3], span[4])
+class Function(torch.autograd.Function):
+    """Ours take `Entries` as (index, span), since torch follows only tensors and numbers."""
 
-
-def _keep(ctx: Any, inputs: tuple[Any, ...]) -> None:
-    """Keep (index, span, x, y, mask), but x and y only if the other needs a gradient."""
-    # Saved as a tensor, the index would make a checkpoint recompute the whole of its function.
-    ctx.index, ctx.span, x, y, mask = inputs[:5]
-    ctx.dtypes = x.dtype, None if y is None else y.dtype
-    needs_x, needs_y = ctx.needs_input_grad[2:4]
-    ctx.save_for_backward(x if needs_y else None, y if needs_x else None, mask)
-
-
-def _kept(ctx: Any) -> tuple[Entries, Tensor, Tensor, Tensor | None, bool, bool]:
-    x, y, mask = ctx.saved_tensors
-    needs_x, needs_y = ctx.needs_input_grad[2:4]
-    return rebuilt(ctx.index, ctx.span), x, y, mask, needs_x, needs_y
-
-
-class _Gather(torch.autograd.Function):
     generate_vmap_rule = True
 
+
+class _OfTheSum(Function):
+    """One of the sum's three derivatives. x and y are the two factors that it is given."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        # Saved as a tensor, the index would make a checkpoint recompute the whole of its function.
+        ctx.index, ctx.span, x, y, mask = inputs[:5]
+        ctx.dtypes = x.dtype, None if y is None else y.dtype
+        needs_x, needs_y = ctx.needs_input_grad[2:4]
+        ctx.save_for_backward(x if needs_y else None, y if needs_x else None, mask)
+
+
+def _kept(ctx: Any) -> tuple[Any, ...]:
+    """The entries, x, y and the mask; then whether x and y need gradients."""
+    return entries_of(ctx.index, ctx.span), *ctx.saved_tensors, *ctx.needs_input_grad[2:4]
+
+
+class _Gather(_OfTheSum):
     @staticmethod
     def forward(
         index: Tensor,
-        span: Sequence[int],
+        span: Span,
         frame: Tensor,
         weights: Tensor | None,
         mask: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        return operators.gather(rebuilt(index, span), frame, weights, mask, "sum", dtype)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _keep(ctx, inputs)
+        return operators.gather(entries_of(index, span), frame, weights, mask, "sum", dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -62,22 +62,14 @@ class _Gather(torch.autograd.Function):
         return None, None, to_frame, to_weights, None, None
 
 
-class Scatter(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class Scatter(_OfTheSum):
     @staticmethod
     def forward(
-        index: Tensor,
-        span: Sequence[int],
-        values: Tensor,
-        weights: Tensor | None,
-        mask: Tensor | None,
+        index: Tensor, span: Span, values: Tensor, weights: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        return operators.scatter(rebuilt(index, span), values, weights, mask, "sum", 0.0, False)[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _keep(ctx, inputs)
+        return operators.scatter(entries_of(index, span), values, weights, mask, "sum", 0.0, False)[
+            0
+        ]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -87,18 +79,12 @@ class Scatter(torch.autograd.Function):
         return None, None, to_values, to_weights, None
 
 
-class _Dot(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Dot(_OfTheSum):
     @staticmethod
     def forward(
-        index: Tensor, span: Sequence[int], frame: Tensor, values: Tensor, mask: Tensor | None
+        index: Tensor, span: Span, frame: Tensor, values: Tensor, mask: Tensor | None
     ) -> Tensor:
-        return operators.dot(rebuilt(index, span), frame, values, mask)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _keep(ctx, inputs)
+        return operators.dot(entries_of(index, span), frame, values, mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -108,12 +94,10 @@ class _Dot(torch.autograd.Function):
         return None, None, to_frame, to_values, None
 
 
-class _Pair(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Pair(Function):
     @staticmethod
-    def forward(index: Tensor, span: Sequence[int], frame: Tensor, other: Tensor | None) -> Tensor:
-        return operators.pair(rebuilt(index, span), frame, other)
+    def forward(index: Tensor, span: Span, frame: Tensor, other: Tensor | None) -> Tensor:
+        return operators.pair(entries_of(index, span), frame, other)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -123,15 +107,13 @@ class _Pair(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         index, frame, other = ctx.saved_tensors
-        entries = rebuilt(index, ctx.span)
+        entries = entries_of(index, ctx.span)
         if other is None:
             return None, None, pair(entries, frame, grad), None
         return None, None, pair(entries, other, grad), pair(entries, frame, grad)
 
 
-class _Take(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Take(Function):
     @staticmethod
     def forward(source: Tensor, targets: Tensor) -> Tensor:
         if source.shape[1] == 0:
@@ -148,9 +130,7 @@ class _Take(torch.autograd.Function):
         return route(grad, ctx.saved_tensors[0], ctx.size), None
 
 
-class _Route(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Route(Function):
     @staticmethod
     def forward(values: Tensor, targets: Tensor, size: int) -> Tensor:
         return operators.route(values, targets, size)
@@ -170,6 +150,7 @@ def differentiated(entries: Entries, *tensors: Tensor | None) -> bool:
 
 
 def apply(function: Any, entries: Entries, *args: Any) -> Tensor:
+    """Call a `Function` on entries."""
     result: Tensor = applied(function, entries.rows, tuple(entries.span), *args)
     return result
 
@@ -181,6 +162,7 @@ def gather(
     mask: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """Each cell's sum of its weighted entries."""
     if differentiated(entries, frame, weights):
         return apply(_Gather, entries, frame, weights, mask, dtype or frame.dtype)
     return operators.gather(entries, frame, weights, mask, "sum", dtype or frame.dtype)
@@ -189,16 +171,19 @@ def gather(
 def scatter(
     entries: Entries, values: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
+    """Each row's sum of its weighted entries."""
     if differentiated(entries, values, weights):
         return apply(Scatter, entries, values, weights, mask)
     return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
 
 
 def dot(entries: Entries, frame: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The gradient of the weights, (K, N)."""
     return apply(_Dot, entries, frame, values, mask)
 
 
 def pair(entries: Entries, frame: Tensor, other: Tensor | None = None) -> Tensor:
+    """Each row's sum over its cells of the product of their other two rows."""
     if differentiated(entries, frame, other):
         return apply(_Pair, entries, frame, other)
     return operators.pair(entries, frame, other)
@@ -211,6 +196,6 @@ def take(source: Tensor, targets: Tensor) -> Tensor:
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
-    """The adjoint of `take`, for a source of `size` rows."""
+    """The way back from `take`: add each value to its target among `size` rows."""
     result: Tensor = _Route.apply(values, targets, size)
     return result

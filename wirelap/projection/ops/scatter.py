@@ -1,4 +1,9 @@
-"""Scatter, for every reduction, of one tensor or of one for each plane."""
+"""Scatter by sum, mean, amax or amin, of one tensor or of one for each plane.
+
+`PersistentIndex` calls `reduced`. Where the entries come in parts (plane by plane, or in the blocks
+of `cellwise`), each part is reduced by `partial`, the parts are `merged`, and the total is
+`finished`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +12,10 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import operators, torch_private
-from wirelap.projection.backends import NEUTRAL, accumulator
+from wirelap.projection.backends import NEUTRAL, accumulator, unexpanded
 from wirelap.projection.ops import linear
 from wirelap.projection.ops.gather import planes_of
-from wirelap.projection.plan import Entries
+from wirelap.projection.plan import Entries, entries_of
 
 REDUCES = ("sum", "mean", "amax", "amin")
 
@@ -65,32 +70,29 @@ def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
 
 
 def _count(entries: Entries, mask: Tensor | None) -> Tensor:
+    """Each row's unmasked entries, counted once for all the columns that share their mask."""
     if mask is None:
         return operators.counts(entries)
-    for axis in (0, 2):
-        if not entries.portable and mask.stride(axis) == 0:
-            mask = mask.narrow(axis, 0, min(1, mask.shape[axis]))
+    mask = mask if entries.portable else unexpanded(mask, keep=1)
     # float32 counts exactly up to 2^24.
     exact = torch.float32 if entries.planes * entries.cells <= 2**24 else torch.float64
     ones = mask.new_ones((), dtype=exact).expand(mask.shape)
     return linear.scatter(entries, ones, None, mask).long()
 
 
-class _Extreme(torch.autograd.Function):
+class _Extreme(linear.Function):
     """An amax or amin without weights, and its winners."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(
         index: Tensor,
-        span: Sequence[int],
+        span: linear.Span,
         values: Tensor,
         mask: Tensor | None,
         reduce: str,
         empty: float,
     ) -> tuple[Tensor, Tensor]:
-        entries = linear.rebuilt(index, span)
+        entries = entries_of(index, span)
         value, winners = operators.scatter(entries, values, None, mask, reduce, empty, True)
         return value, winners
 
@@ -107,6 +109,7 @@ class _Extreme(torch.autograd.Function):
 
 
 def _extreme(source: Source, reduce: str, empty: float, numbered: bool) -> Partial:
+    """An amax or amin; with the numbers of the winning entries if `numbered` or differentiated."""
     entries, values, weights, mask = source
     if not linear.differentiated(entries, values, weights):
         found = operators.scatter(entries, values, weights, mask, reduce, empty, numbered)

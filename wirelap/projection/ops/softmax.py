@@ -1,20 +1,22 @@
-"""Softmax and entropy over the cells of each row of one plane."""
+"""Softmax and entropy over the cells of each row of one plane, for `Projector`.
 
-from collections.abc import Sequence
+With z a logit less its row's greatest, the primitive `moments` gives each row's S = sum of e^z and
+W = sum of z e^z. Then p = e^z / S, and the entropy is log S - W / S, for which p is never stored.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wirelap.projection import operators
-from wirelap.projection.arguments import cast
 from wirelap.projection.backends import accumulator
 from wirelap.projection.ops import linear
-from wirelap.projection.plan import Entries
+from wirelap.projection.plan import Entries, entries_of
 
 
 def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
-    """Each row's greatest logit and then its moments, of which the first is at least 1."""
+    """Each row's greatest logit, S and perhaps W. An empty row's S is 1, so that it may divide."""
     peak, total, *weighted = operators.moments(entries, logits, mask, both)
     return [peak, total.clamp_min(1), *weighted]
 
@@ -22,11 +24,7 @@ def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) 
 def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
     peak, total = _moments(entries, logits, mask, both=False)
     frames = torch.cat([peak, total.reciprocal()], 1)
-    kernel = operators.shortcut("scaled_exponentials", entries, logits, mask)
-    if kernel is not None:
-        return kernel(logits, frames, mask, dtype)
-    # Compiled by torch 2.11, a Function that ends in a needless `to` loses its gradient.
-    return cast(operators.exponentials(entries, logits, frames, mask), dtype)
+    return operators.exponentials(entries, logits, frames, mask, dtype)
 
 
 def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
@@ -34,12 +32,10 @@ def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
     return total.log() - weighted / total
 
 
-class _Softmax(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Softmax(linear.Function):
     @staticmethod
-    def forward(index: Tensor, span: Sequence[int], logits: Tensor, mask: Tensor | None) -> Tensor:
-        return _softmax(linear.rebuilt(index, span), logits, mask, accumulator(logits.dtype))
+    def forward(index: Tensor, span: linear.Span, logits: Tensor, mask: Tensor | None) -> Tensor:
+        return _softmax(entries_of(index, span), logits, mask, accumulator(logits.dtype))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -50,10 +46,9 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> linear.Gradients:
         index, p = ctx.saved_tensors
-        entries = linear.rebuilt(index, ctx.span)
-        kernel = operators.shortcut("softmax_gradient", entries, p, grad)
-        if kernel is not None:
-            return None, None, kernel(p, grad, ctx.dtype), None
+        entries = entries_of(index, ctx.span)
+        if kernel := operators.shortcuts(entries, p, grad).softmax_gradient:
+            return None, None, kernel(entries.plan, p, grad, ctx.dtype), None
         live = p != 0
         # An entry left out must not spread the infinite gradient that log(0) sends back to it.
         weighted = torch.where(live, grad, 0) * p
@@ -61,12 +56,10 @@ class _Softmax(torch.autograd.Function):
         return None, None, torch.addcmul(weighted, p, mean, value=-1), None
 
 
-class _Entropy(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _Entropy(linear.Function):
     @staticmethod
-    def forward(index: Tensor, span: Sequence[int], logits: Tensor, mask: Tensor | None) -> Tensor:
-        return _entropy(linear.rebuilt(index, span), logits, mask)
+    def forward(index: Tensor, span: linear.Span, logits: Tensor, mask: Tensor | None) -> Tensor:
+        return _entropy(entries_of(index, span), logits, mask)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -76,14 +69,19 @@ class _Entropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> linear.Gradients:
         index, logits, mask, nats = ctx.saved_tensors
-        entries = linear.rebuilt(index, ctx.span)
-        kernel = operators.shortcut("scaled_exponentials", entries, logits, mask, grad)
-        if kernel is not None:
+        entries = entries_of(index, ctx.span)
+        if not linear.differentiated(entries, logits, grad):
             # The gradient is -grad p (log p + nats), with log p = z - log total.
             peak, total = _moments(entries, logits, mask, both=False)
             slope = -grad / total
             frames = torch.cat([peak, slope * (nats - total.log()), slope], 1)
-            return None, None, kernel(logits, frames, mask, logits.dtype), None
+            return (
+                None,
+                None,
+                operators.exponentials(entries, logits, frames, mask, logits.dtype),
+                None,
+            )
+        # The same from differentiable parts, for a second derivative or a transform.
         p = softmax(entries, logits, mask, nats.dtype)
         live = p != 0
         excess = torch.where(live, p, 1).log() + linear.gather(entries, nats, None, live)

@@ -1,4 +1,4 @@
-"""A hard threshold that can be trained through."""
+"""`wl.step`: a hard threshold with a sigmoid's gradient, so that hits can be trained through."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 from wirelap.errors import InputError
 from wirelap.projection import torch_private
+from wirelap.projection.inputs import Array, tensors
 
 
 class _Step(torch.autograd.Function):
-    """`x >= threshold`, in the place of `soft`."""
+    """Gives `x >= threshold`, and passes its gradient to `soft`, the sigmoid."""
 
     @staticmethod
     def forward(ctx: Any, soft: Tensor, x: Tensor, threshold: float | Tensor) -> Tensor:
@@ -21,14 +22,18 @@ class _Step(torch.autograd.Function):
         return grad, None, None
 
 
-def step(x: Tensor, threshold: float | Tensor = 0.0, slope: float = 4.0) -> Tensor:
+def step(x: Array, threshold: float | Array = 0.0, slope: float = 4.0) -> Tensor:
     """`x >= threshold` as 0 or 1, with the gradient of `sigmoid(slope * (x - threshold))`."""
+    return _step(*tensors(x if isinstance(x, Tensor) else threshold, x, threshold, slope))
+
+
+def _step(x: Tensor, threshold: float | Tensor, slope: float) -> Tensor:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise InputError(f"x must be a floating-point tensor, not {getattr(x, 'dtype', type(x))}")
     if torch_private.plain((x, threshold)) and not (
         torch_private.transformed() or isinstance(slope, Tensor)
     ):
-        soft = x - threshold
+        soft = x - threshold  # Nothing is tracing, so the rest can work in place on this.
         if soft.requires_grad:
             soft = soft.mul_(slope).sigmoid_()
             hard: Tensor = _Step.apply(soft, x, threshold)  # type: ignore[no-untyped-call]

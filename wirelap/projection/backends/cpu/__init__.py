@@ -22,29 +22,27 @@ from wirelap.projection.plan import Plan
 
 __all__ = [
     "active",
-    "coincidence",
     "coincidence_gradient",
     "combine_gradient",
     "dot",
     "exponentials",
     "gather",
     "moments",
+    "mp2_and_mp3",
     "pair",
     "pair_extremes",
     "route",
     "run_steps",
-    "scaled_exponentials",
     "scatter",
     "softmax_gradient",
 ]
-scaled_exponentials = exponentials
 
 
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
     return winning_rows(plan, frame) if winners else extreme_values(plan, frame)
 
 
-def coincidence(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+def mp2_and_mp3(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     """`mp2` and `mp3` of an amax or a sum, both written while their tile is in the cache."""
     before, size, after = frame.shape
     mp2, first, shape = fresh((before, size, after), frame.dtype)

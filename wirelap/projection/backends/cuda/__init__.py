@@ -1,31 +1,28 @@
-"""The primitives as Triton kernels."""
+"""The backend for NVIDIA GPUs: the functions of `Backend`, as Triton kernels.
 
-from wirelap.projection.backends.cuda.extremes import pair_extremes
-from wirelap.projection.backends.cuda.finding import active
-from wirelap.projection.backends.cuda.gathering import combine_gradient, dot, gather
-from wirelap.projection.backends.cuda.pairing import pair
-from wirelap.projection.backends.cuda.programs import run_steps
-from wirelap.projection.backends.cuda.routing import route
-from wirelap.projection.backends.cuda.scattering import scatter
-from wirelap.projection.backends.cuda.softmax import (
-    exponentials,
-    moments,
-    scaled_exponentials,
-    softmax_gradient,
-)
+    cells/          kernels that read or write cell tensors: gather, scatter, softmax
+    coincidence/    kernels that go from a frame to a frame along each row's runs
+    active.py       the search for lit (cell, tick) pairs
+    codegen.py      the kernel of a fused `cellwise` function
+    launch.py       starts a kernel; `tuning.py` has the sizes that it is started with
 
-__all__ = [
-    "active",
-    "combine_gradient",
-    "dot",
-    "exponentials",
-    "gather",
-    "moments",
-    "pair",
-    "pair_extremes",
-    "route",
-    "run_steps",
-    "scaled_exponentials",
-    "scatter",
-    "softmax_gradient",
-]
+A kernel is started as many *programs*, Triton's word for a group of threads that work together on
+small arrays. No two programs add into the same number, so results repeat to the bit.
+`docs/kernels.md` explains the methods, and defines the other words.
+"""
+
+# These imports are the backend's functions.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
+from wirelap.projection.backends.cuda.active import active
+from wirelap.projection.backends.cuda.cells.gather import combine_gradient, dot, gather
+from wirelap.projection.backends.cuda.cells.route import route
+from wirelap.projection.backends.cuda.cells.scatter import scatter
+from wirelap.projection.backends.cuda.cells.softmax import exponentials, moments, softmax_gradient
+from wirelap.projection.backends.cuda.codegen import run_steps
+from wirelap.projection.backends.cuda.coincidence.extremes import pair_extremes
+from wirelap.projection.backends.cuda.coincidence.sums import pair
+
+# `ops` composes these two shortcuts of `pair` and `pair_extremes`.
+mp2_and_mp3 = coincidence_gradient = None

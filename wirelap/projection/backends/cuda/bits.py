@@ -1,10 +1,10 @@
-"""Bool frames with 32 columns to a word."""
+"""Packs a bool frame into words of 32 columns, so that one `&` or `|` serves 32 ticks."""
 
 import torch
 import triton
 from torch import Tensor
 
-from wirelap.projection.backends.cuda.tiles import Block
+from wirelap.projection.backends.cuda.launch import Block
 
 
 @triton.jit

@@ -1,8 +1,14 @@
-"""What the kernels share: how a (rows, columns) tile finds its elements, and the launch."""
+"""How the kernels of `cells/` find their numbers in memory, whatever a tensor's strides.
+
+A program works on a *tile*: some cells (or rows of a frame) times some columns. Of a folded
+tensor's `before` and `after`, a tile's columns run along one, the *inner* axis, and the other is
+the *outer*. On the host, `axes_of` chooses which, and turns tensors into `View`s. In a kernel,
+`load` and `store` take a view and a `Tile`.
+"""
 
 from collections.abc import Iterable
 from math import gcd
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,23 +16,28 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends import unexpanded
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
 from wirelap.projection.plan import Plan
 
-# For the reader: Triton gives these annotations no meaning.
-Pointer: TypeAlias = tl.tensor
-Block: TypeAlias = tl.tensor
-Scalar: TypeAlias = tl.tensor
-Strides: TypeAlias = tl.tuple
-Tuple: TypeAlias = tl.tuple
+WIDE = 16  # the fewest columns for which neighbouring threads take neighbouring columns
+_CONSTANTS = [tl.constexpr(n) for n in range(9)]  # made once, since each launch needs several
 
-WIDE = 16  # the fewest columns for which a warp is laid along them
-_CONSTANTS = [tl.constexpr(n) for n in range(9)]
+
+class Tile(NamedTuple):
+    """Tiles have a fixed size, so those at a tensor's edge have rows and columns to spare."""
+
+    outer: Scalar
+    rows: Block  # of a frame, or cells
+    real: Block  # which of them exist
+    columns: Block
+    real_columns: Block
 
 
 class View(NamedTuple):
-    """A tensor and its strides. A kernel must not assign one, which would unfix its constants."""
+    """A tensor and its strides. A kernel must not assign one to a name: Triton would then turn its
+    compile-time constants into variables."""
 
-    data: Any
+    data: Pointer
     outer: Any
     row: Any
     inner: Any
@@ -35,13 +46,27 @@ class View(NamedTuple):
     align: Any
 
 
-class Axes(NamedTuple):
-    """Of `before` and `after`, the one along which tiles extend (inner), and the other (outer)."""
+class Index(NamedTuple):
+    rows: Pointer  # (planes, cells)
+    cells: Any
+    planes: tl.constexpr
 
-    swapped: bool
+
+class Weights(NamedTuple):
+    """A (K, N) tensor and its strides."""
+
+    data: Pointer
+    plane: Any
+    cell: Any
+
+
+class Axes(NamedTuple):
+    """The lengths of a call's outer and inner axes, which all its tensors share."""
+
+    swapped: bool  # whether `before` is the inner axis
     outer: int
     inner: int
-    layout: str
+    layout: str  # "wide" where many columns lie side by side in memory, else "narrow"
 
     @property
     def even(self) -> int:
@@ -53,13 +78,13 @@ class Axes(NamedTuple):
         return tuple([self.view(x) if isinstance(x, Tensor) else x for x in items])
 
     def arguments(self, items: Iterable[Any], option: Any) -> tuple[Any, ...]:
-        """Views and then a constant, without which Triton 3.6 mistypes the views after a None."""
+        """Views, and then a constant. Without one, Triton 3.6 mistypes the views after a None."""
         return *self.views(items), tl.constexpr(option)
 
     def view(self, tensor: Tensor) -> View:
         before, row, after = tensor.stride()
         outer, inner = (after, before) if self.swapped else (before, after)
-        # An axis of length 1 gets a stride that spares Triton a specialisation.
+        # The stride of an axis of length 1 is never used. A fixed one saves compiling for each.
         outer, inner = outer * (self.outer > 1), inner if self.inner > 1 else 16
         align = gcd(8, self.inner, outer, row) if inner == 1 else min(inner, 1)
         data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
@@ -79,96 +104,77 @@ def axes_of(cells: Tensor) -> Axes:
     return Axes(False, before, after, "wide" if wide else "narrow")
 
 
-def turned(cells: Tensor) -> Tensor:
+def transposed(cells: Tensor) -> Tensor:
     """Swap `before` and `after`, in memory too. An axis of stride 0 stays one."""
     return unexpanded(cells).transpose(0, 2).contiguous().expand(cells.shape[::-1])
 
 
-def fitted(columns: int, inner: int) -> int:
-    """Narrow a tile to the least power of two that covers `inner`."""
-    return min(columns, 1 << (inner - 1).bit_length())
+def index_of(plan: Plan) -> Index:
+    return Index(plan.index, plan.cells, tl.constexpr(plan.planes))
 
 
-def blocks(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def launch(kernel: Any, programs: int, like: Tensor, *args: Any, **constants: Any) -> None:
-    """Run on `like`'s device, in its current stream."""
-    with torch.cuda.device(like.get_device()):
-        kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
+def weights_of(weights: Tensor | None) -> Weights | None:
+    return None if weights is None else Weights(weights, *weights.stride())
 
 
 @triton.jit
-def columns_from(first: Scalar, steps: Block, inner: Scalar, EVEN: tl.constexpr) -> Tuple:
+def columns_from(first: Scalar, steps: Block, inner: Scalar, EVEN: tl.constexpr) -> Any:
     """Columns, and which of them exist. EVEN divides `inner`."""
     left = tl.minimum(inner // EVEN * EVEN - first, 1 << 30).to(tl.int32)
     return first + steps, steps < left
 
 
 @triton.jit
-def tile_of(outer: Scalar, rows: Block, real: Block, columns: Tuple) -> Tuple:
-    """Some rows, of which not all need be real, and some columns."""
-    return outer, rows, real, columns[0], columns[1]
-
-
-def index_of(plan: Plan) -> tuple[Any, ...]:
-    return plan.index, plan.cells, tl.constexpr(plan.planes)
+def rows_of(index: Index, plane: Block, tile: Tile) -> Tile:
+    """From a tile of cells to their rows in a frame. A cell that does not exist gets row 0."""
+    rows = tl.load(index.rows + plane * index.cells + tile.rows, tile.real, other=0)
+    return Tile(tile.outer, rows, tile.real | True, tile.columns, tile.real_columns)
 
 
 @triton.jit
-def rows_of(index: Tuple, plane: Block, tile: Tuple) -> Tuple:
-    """From a tile of cells to their rows in a frame. Padding reads row 0."""
-    outer, cells, real, columns, exists = tile
-    rows = tl.load(index[0] + plane * index[1] + cells, real, other=0)
-    return outer, rows, real | True, columns, exists
-
-
-@triton.jit
-def _located(view: Tuple, tile: Tuple) -> Tuple:
+def _located(view: View, tile: Tile) -> Any:
     """A tile's 64-bit addresses, and which of them exist.
 
-    Where it sees no contiguous axis, Triton spreads a warp along the first: so rows come first.
+    Rows are the first axis, since Triton spreads threads along that where none is contiguous.
+    Strides are divided and multiplied by ALIGN to show the compiler that it divides them.
     """
-    outer, rows, real, columns, exists = tile
+    outer, rows, real, columns, real_columns = tile
     ALIGN: tl.constexpr = view.align + (view.align == 0)
     at = view.data + outer.to(tl.int64) * (view.outer // ALIGN * ALIGN)
     live = real[:, None]
     if view.align != 0:
-        at, live = at + columns.to(tl.int64)[None, :] * view.inner, live & exists[None, :]
+        at, live = at + columns.to(tl.int64)[None, :] * view.inner, live & real_columns[None, :]
     return at + (rows.to(tl.int64) * (view.row // ALIGN * ALIGN))[:, None], live
 
 
 @triton.jit
-def load(view: Tuple, tile: Tuple, OTHER: tl.constexpr = 0) -> Block:
+def load(view: View, tile: Tile, OTHER: tl.constexpr = 0) -> Block:
+    """A tile's values, in at least 32 bits; OTHER where it has none."""
     at, live = _located(view, tile)
     return widened(tl.load(at, live, other=OTHER))
 
 
 @triton.jit
-def store(view: Tuple, tile: Tuple, x: Block) -> None:
+def store(view: View, tile: Tile, x: Block) -> None:
     at, live = _located(view, tile)
     tl.store(at, x, live)
 
 
 @triton.jit
-def masked(x: Block, mask: Tuple, tile: Tuple, OTHER: tl.constexpr) -> Block:
+def masked(x: Block, mask: View, tile: Tile, OTHER: tl.constexpr) -> Block:
+    """`x`, with OTHER where a mask is False."""
     if mask is not None:
         x = tl.where(load(mask, tile) != 0, x, OTHER)
     return x
 
 
 @triton.jit
-def weighted(x: Block, weights: Tuple, plane: Block, tile: Tuple) -> Block:
-    """`weights` is a (K, N) tensor and its strides, or None. `tile` holds cells."""
+def weighted(x: Block, weights: Weights, plane: Block, tile: Tile) -> Block:
+    """`x` times the weights, if any, of a tile of cells."""
     if weights is not None:
-        at = tl.cast(plane, tl.int64) * weights[1] + tile[1].to(tl.int64) * weights[2]
-        x *= tl.load(weights[0] + at, tile[2], other=1)[:, None]
+        at = tl.cast(plane, tl.int64) * weights.plane + tile.rows.to(tl.int64) * weights.cell
+        x *= tl.load(weights.data + at, tile.real, other=1)[:, None]
     return x
-
-
-def with_strides(weights: Tensor | None) -> tuple[Any, ...] | None:
-    return None if weights is None else (weights, *weights.stride())
 
 
 @triton.jit

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wirelap.projection.arguments import Values
-from wirelap.projection.backends import Fusing, backend_for
+from wirelap.projection.backends import backend_for
 from wirelap.projection.backends.steps import Code
 from wirelap.projection.cellwise.fusing.forms import Form
 
@@ -57,8 +57,9 @@ class Fused:
         return self.rows * columns
 
     def run(self, code: Code, *rows: Tensor) -> tuple[Tensor, Tensor]:
-        backend = cast(Fusing, backend_for(self.constants.device))
-        return backend.run_steps(code, self.constants, *rows)
+        run_steps = backend_for(self.constants.device).run_steps
+        assert run_steps is not None
+        return run_steps(code, self.constants, *rows)
 
     def _spread(self, features: Tensor) -> Tensor:
         """Each of the cells' own features as a row, the same in all of a cell's columns."""

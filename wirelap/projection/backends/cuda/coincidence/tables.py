@@ -1,4 +1,9 @@
-"""The tables that runs are read from: (tiles, LONGEST * size, columns of a tile)."""
+"""Builds the tables that the runs of a coincidence are read from.
+
+A table holds every *window* of the frame: 1 to `LONGEST` consecutive rows, joined by sum, amax,
+amin or "or". It is (tiles, LONGEST * size, columns of a tile), and the window of n rows from row r
+is its row (n - 1) * size + r. The same pass notes whether a tile has negative or non-finite values.
+"""
 
 import torch
 import triton
@@ -6,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends import runs
-from wirelap.projection.backends.cuda.tiles import Block, Pointer, Scalar, Strides, blocks, launch
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, blocks, launch
 
 LONGEST = tl.constexpr(runs.LONGEST)
 
@@ -15,7 +20,7 @@ NONNEGATIVE, SIGNED, NONFINITE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(
 
 
 @triton.jit
-def flat_offsets(strides: Strides, rows: Block, columns: Block, after: Scalar) -> Block:
+def flat_offsets(strides: tl.tuple, rows: Block, columns: Block, after: Scalar) -> Block:
     """Offsets of a (rows, columns) tile. Column c is `before` c // after, `after` c % after."""
     across = columns // after * strides[0] + columns % after * strides[2]
     return rows.to(tl.int64)[:, None] * strides[1] + across[None, :]
@@ -26,7 +31,7 @@ def table_kernel(
     table: Pointer,
     kinds: Pointer,
     frame: Pointer,
-    strides: Strides,
+    strides: tl.tuple,
     size: Scalar,
     after: Scalar,
     count: Scalar,

@@ -1,10 +1,15 @@
-"""Route without atomics: sort the targets, and let the first of each equal run add up the rest."""
+"""`route`: adds each value to the row that its target names, as the gradient of an amax needs.
+
+Atomic additions would come in any order. So each column's targets are sorted, and the thread that
+holds the first of several equal targets adds up the rest.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from wirelap.projection.backends.cuda.tiles import Pointer, Scalar, blocks, launch, widened
+from wirelap.projection.backends.cuda import tiles
+from wirelap.projection.backends.cuda.launch import Pointer, Scalar, blocks, launch
 
 BLOCK = 128
 
@@ -27,14 +32,14 @@ def route_kernel(
     target = tl.load(targets + at, at < count, other=-1)
     previous = tl.load(targets + at - 1, (at < count) & (at > column * rows), other=-1)
     first = (target != previous) & (target >= 0)
-    total = widened(tl.load(values + at, first, other=0))
+    total = tiles.widened(tl.load(values + at, first, other=0))
     done, unfinished = 0, tl.max(first.to(tl.int32))
     while unfinished > 0:
         for ahead in tl.static_range(1, 9):
             later = at + done + ahead
             more = first & (later < end)
             same = more & (tl.load(targets + later, more, other=-1) == target)
-            total += tl.where(same, widened(tl.load(values + later, more, other=0)), 0.0)
+            total += tl.where(same, tiles.widened(tl.load(values + later, more, other=0)), 0.0)
         done, unfinished = done + 8, tl.max(same.to(tl.int32))
     tl.store(out + (column // after * size + target) * after + column % after, total, first)
 

@@ -1,11 +1,14 @@
-"""The plan of a scatter without atomics.
+"""Plans a scatter so that no two threads add into one number. `to_rows` follows the plan.
 
-Cells are cut into chunks of a few wires of one plane, and a chunk, sorted by another plane, into
-pieces that are compact in space and so touch few rows. The entries that a piece sends to one row
-form segments of at most `depth`. `lanes` segments side by side are a slab, which a program sums in
-step. Each segment gives one partial result, and those are reduced the same way, as a further
-level, until each row has one. So no lane ever does more than `depth` steps, however skewed the
-index, and the order of additions is fixed.
+1. The cells are cut into *pieces* that are compact in space, and so touch few rows: a few wires of
+   one plane, and a short stretch along them.
+2. The entries that a piece sends to one row are cut into *segments* of at most `depth`.
+3. A *slab* is `lanes` segments side by side. One program reduces it in *turns*, in each of which
+   every lane takes the next entry of its segment.
+4. Each segment gives a partial result. Those are planned and reduced in the same way, as a further
+   *level*, until each row has one.
+
+So no lane takes more than `depth` turns, however skewed the index, and sums have a fixed order.
 """
 
 from typing import NamedTuple
@@ -16,25 +19,25 @@ from torch import Tensor
 from wirelap.projection.backends.cuda.tuning import Slabs
 from wirelap.projection.plan import Plan
 
-# Slabs are padded to a multiple of this many steps, which any unrolling must divide.
-STEPS = 8
+# Slabs are padded to a multiple of this many turns, which any unrolling must divide.
+TURNS = 8
 
 
 class Level(NamedTuple):
     firsts: Tensor  # (programs + 1,): each program's first slab
-    steps: Tensor  # (slabs + 1,): each slab's first step in `table`
-    table: Tensor  # (steps, lanes): the number of an entry, or -1
+    turns: Tensor  # (slabs + 1,): each slab's first turn in `table`
+    table: Tensor  # (turns, lanes): the number of an entry, or -1
     targets: Tensor  # (slabs, lanes): the row of the result that a lane writes, or -1
-    results: int
+    results: int  # the number of segments
 
 
 class Segments(NamedTuple):
-    entry: Tensor  # For each entry: its number,
-    segment: Tensor
-    step: Tensor
-    depths: Tensor  # and for each segment, in the order of pieces and rows: its length.
-    pieces: Tensor
-    rows: Tensor
+    entry: Tensor  # (entries,): its number
+    segment: Tensor  # (entries,): its segment
+    turn: Tensor  # (entries,): its place in that
+    depths: Tensor  # (segments,): its length. Segments are in the order of pieces, and then rows.
+    pieces: Tensor  # (segments,)
+    rows: Tensor  # (segments,)
 
 
 def starts(counts: Tensor) -> Tensor:
@@ -52,6 +55,7 @@ def pieces_of(index: Tensor, size: int, wires: int, length: int) -> Tensor:
     cells = torch.arange(index.shape[1], device=index.device)
     if len(index) == 1:
         return cells // length
+    # A chunk is `wires` wires of the plane whose row changes least often from cell to cell.
     changes = index[:, 1:] != index[:, :-1]
     slowest, second = changes.sum(1).argsort(stable=True)[:2].tolist()
     chunks = starts(changes[slowest]) // wires
@@ -60,69 +64,69 @@ def pieces_of(index: Tensor, size: int, wires: int, length: int) -> Tensor:
     counts = chunks.bincount()
     pieces, rank = -(-counts // length), spread(counts)[1]
     piece = starts(pieces)[chunks] + rank * pieces[chunks] // counts[chunks]
-    # By where a row first comes in its chunk, since its number need not say where its wire is.
+    # Sort a chunk by a second plane: by where each row first comes, since a row's number need not
+    # say where its wire lies.
     group = (chunks * size + index[second]).unique(return_inverse=True)[1]
-    order = cells.scatter_reduce(0, group, cells, "amin", include_self=False)[group].argsort(
-        stable=True
-    )
-    return torch.empty_like(cells).index_copy_(0, order, piece)
+    first = cells.scatter_reduce(0, group, cells, "amin", include_self=False)[group]
+    return torch.empty_like(cells).index_copy_(0, first.argsort(stable=True), piece)
 
 
 def segments_of(keys: Tensor, size: int, depth: int) -> Segments:
-    """Cut up entries that are keyed by `piece * size + row`."""
+    """The segments of entries whose keys are `piece * size + row`."""
     keys, entries = keys.sort(stable=True)
     keys, lengths = keys.unique_consecutive(return_counts=True)
     parts = -(-lengths // depth)
     owner, part = spread(parts)
     # A long list is dealt out in turn, so that neighbouring lanes read neighbouring cells.
     group, rank = spread(lengths)
-    segment, step = starts(parts)[group] + rank % parts[group], rank // parts[group]
+    segment, turn = starts(parts)[group] + rank % parts[group], rank // parts[group]
     depths = -((part - lengths[owner]) // parts[owner])
-    return Segments(entries, segment, step, depths, keys[owner] // size, keys[owner] % size)
+    return Segments(entries, segment, turn, depths, keys[owner] // size, keys[owner] % size)
 
 
 def _level(keys: Tensor, size: int, shape: Slabs, shared: bool) -> tuple[Level, Tensor | None]:
-    """Lay out keyed entries. Also give each result's row, unless final.
+    """The level for entries with such keys; and each partial result's row, unless it is the last.
 
     With `shared`, a piece's slabs go to one program, whose cache then serves all the planes.
     """
-    entries, segment, step, depths, piece, rows = segments_of(keys, size, shape.depth)
+    entries, segment, turn, depths, piece, rows = segments_of(keys, size, shape.depth)
     in_piece = piece.unique_consecutive(return_counts=True)[1]
     piece, place = spread(in_piece)
     if len(in_piece) == 1:  # Put segments of like length together, to bound the padding.
         place = depths.float().log2().ceil().argsort(stable=True, descending=True).argsort()
-    elif shared and shape.lanes <= 64:
-        place = place[(piece * shape.depth + -depths // STEPS).argsort(stable=True).argsort()]
+    elif shared and shape.lanes <= 64:  # The same within each piece.
+        place = place[(piece * shape.depth + -depths // TURNS).argsort(stable=True).argsort()]
     firsts = starts(-(-in_piece // shape.lanes))
     slab, lane = firsts[piece] + place // shape.lanes, place % shape.lanes
     slabs = int(firsts[-1])
     longest = depths.new_zeros(slabs).scatter_reduce_(0, slab, depths, "amax")
-    steps = starts(-(-longest // STEPS) * STEPS)
+    turns = starts(-(-longest // TURNS) * TURNS)
 
-    table = keys.new_full((int(steps[-1]), shape.lanes), -1, dtype=torch.int32)
-    table[steps[slab][segment] + step, lane[segment]] = entries.int()
+    table = keys.new_full((int(turns[-1]), shape.lanes), -1, dtype=torch.int32)
+    table[turns[slab][segment] + turn, lane[segment]] = entries.int()
     final = len(rows.unique()) == len(rows)
     targets = table.new_full((slabs, shape.lanes), -1)
     targets[slab, lane] = (rows if final else torch.arange(len(rows), device=rows.device)).int()
     if not shared or len(in_piece) == 1:
         firsts = torch.arange(slabs + 1, device=keys.device)
-    level = Level(firsts.int(), steps.int(), table, targets, len(rows))
+    level = Level(firsts.int(), turns.int(), table, targets, len(rows))
     return level, None if final else rows
 
 
 def jumbled(plan: Plan) -> bool:
-    """Whether neighbouring cells seldom have neighbouring rows, and are enough for it to cost."""
+    """Whether the index is large, and neighbouring cells seldom have neighbouring rows."""
     sample = plan.index[:, : 2**20].int()
     return plan.cells > 1000 and 4 * int((sample.diff().abs() <= 2).sum()) < sample.numel()
 
 
 def settle(like: Tensor) -> None:
-    """Finish a plan's tables, since other streams may use them next."""
+    """Wait until a plan's tensors are written, since another stream may use them next."""
     if like.is_cuda:
         torch.cuda.current_stream(like.device).synchronize()
 
 
 def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
+    """The levels of a scatter: the first is cut by `shape`, and the others by `later`."""
     index, size = plan.index.long(), plan.size
     keys = (pieces_of(index, size, shape.wires, shape.piece) * size + index).T.flatten()
     # Where nearby cells share no rows, pieces would only multiply the partial results.

@@ -1,4 +1,9 @@
-"""Extremes of pairs, from tables of each run's greatest and least row; and their winners."""
+"""`pair_extremes`: each row's greatest and least product of its cells' other two rows.
+
+A run's greatest product is its kept row times the greatest or the least row of its window, which
+two tables hold. The kernel remembers which run won. For a gradient, it then looks at that run's
+cells one by one, to find the two rows that made the product.
+"""
 
 from typing import Any
 
@@ -8,20 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda import tuning
-from wirelap.projection.backends.cuda.tables import (
+from wirelap.projection.backends.cuda.coincidence.plan import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.coincidence.tables import (
     LONGEST,
     NONFINITE,
     NONNEGATIVE,
     SIGNED,
     flat_offsets,
 )
-from wirelap.projection.backends.cuda.tiles import (
-    Block,
-    Pointer,
-    Scalar,
-    Strides,
-)
-from wirelap.projection.backends.cuda.walking import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
 from wirelap.projection.plan import Plan
 
 NO_RUN = tl.constexpr(2**31 - 1)
@@ -29,6 +29,7 @@ NO_RUN = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def _keep(best: Block, won: Block, new: Block, run: Block, KIND: tl.constexpr) -> Any:
+    """The greater of `best` and `new`, and its run."""
     better = new > best
     if KIND == NONFINITE:
         better |= (new != new) & (best == best)
@@ -58,21 +59,21 @@ def _walk(
     stop: Block,
     size: Scalar,
     KIND: tl.constexpr,
-    STEPS: tl.constexpr,
+    RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> Any:
     """The greatest product and its run, then the greatest negated product and its run."""
     # Past its end a row repeats its last run, which changes no extreme.
     last = tl.maximum(stop - 1, 0)[:, None]
-    first = tl.minimum(start[:, None] + tl.arange(0, STEPS)[None, :], last)
-    high = tl.full((start.shape[0], STEPS, COLUMNS), float("-inf"), highs.dtype.element_ty)
+    first = tl.minimum(start[:, None] + tl.arange(0, RUNS)[None, :], last)
+    high = tl.full((start.shape[0], RUNS, COLUMNS), float("-inf"), highs.dtype.element_ty)
     high_run = tl.broadcast_to(first[:, :, None], high.shape)
     low, low_run = high, high_run
     done, longest = 0, tl.max(stop - start)
     while done < longest:
         for ahead in tl.static_range(UNROLL):
-            run = tl.minimum(first + done + ahead * STEPS, last)
+            run = tl.minimum(first + done + ahead * RUNS, last)
             a, b = run_rows(pairs, run)
             kept = read(highs, a, COLUMNS)
             if KIND == NONNEGATIVE:
@@ -86,7 +87,7 @@ def _walk(
                     p = kept * read(highs, b % size + tl.minimum(cell, b // size), COLUMNS)
                     high, high_run = _keep(high, high_run, p, run, KIND)
                     low, low_run = _keep(low, low_run, -p, run, KIND)
-        done += UNROLL * STEPS
+        done += UNROLL * RUNS
     top, top_run = _settle(high, high_run)
     bottom, bottom_run = _settle(low, low_run)
     return top, top_run, bottom, bottom_run
@@ -114,7 +115,7 @@ def _winner(
 @triton.jit
 def extremes_kernel(
     out: Pointer,
-    strides: Strides,
+    strides: tl.tuple,
     highs: Pointer,
     lows: Pointer,
     kinds: Pointer,
@@ -125,27 +126,22 @@ def extremes_kernel(
     after: Scalar,
     count: Scalar,
     ROWS: tl.constexpr,
-    STEPS: tl.constexpr,
+    RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """An integer `out` gets the winners."""
+    """A floating `out` gets the products, and an integer one the winners' rows."""
     tile, rows, start, stop = begin(starts, size, ROWS)
     highs += tile * LONGEST * size * COLUMNS
     lows += tile * LONGEST * size * COLUMNS
     kind = tl.load(kinds + tile)
     if kind == NONNEGATIVE:
-        high, high_run, low, low_run = _walk(
-            highs, lows, pairs, start, stop, size, NONNEGATIVE, STEPS, COLUMNS, UNROLL
-        )
+        found = _walk(highs, lows, pairs, start, stop, size, NONNEGATIVE, RUNS, COLUMNS, UNROLL)
     elif kind == SIGNED:
-        high, high_run, low, low_run = _walk(
-            highs, lows, pairs, start, stop, size, SIGNED, STEPS, COLUMNS, UNROLL
-        )
+        found = _walk(highs, lows, pairs, start, stop, size, SIGNED, RUNS, COLUMNS, UNROLL)
     else:
-        high, high_run, low, low_run = _walk(
-            highs, lows, pairs, start, stop, size, NONFINITE, STEPS, COLUMNS, 1
-        )
+        found = _walk(highs, lows, pairs, start, stop, size, NONFINITE, RUNS, COLUMNS, 1)
+    high, high_run, low, low_run = found
 
     across = tl.arange(0, COLUMNS)
     columns = tile * COLUMNS + across

@@ -1,4 +1,8 @@
-"""Sums of pairs, for floats and for words of bits."""
+"""`pair`: each row's sum over its cells of the product of their other two rows.
+
+A run's cells share one of those rows, so together they give that row times the sum of a window. For
+bool frames the same kernel does "and" and "or" on words of 32 columns.
+"""
 
 import torch
 import triton
@@ -7,18 +11,9 @@ from torch import Tensor
 
 from wirelap.projection.backends.cuda import bits, tuning
 from wirelap.projection.backends.cuda.bits import either
-from wirelap.projection.backends.cuda.tables import (
-    LONGEST,
-    NONFINITE,
-    flat_offsets,
-)
-from wirelap.projection.backends.cuda.tiles import (
-    Block,
-    Pointer,
-    Scalar,
-    Strides,
-)
-from wirelap.projection.backends.cuda.walking import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.coincidence.plan import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.coincidence.tables import LONGEST, NONFINITE, flat_offsets
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
 from wirelap.projection.plan import Plan
 
 
@@ -37,7 +32,7 @@ def _term(x: Pointer, y: Pointer, a: Block, b: Block, COLUMNS: tl.constexpr) -> 
 @triton.jit
 def sum_kernel(
     out: Pointer,
-    strides: Strides,
+    strides: tl.tuple,
     x: Pointer,
     y: Pointer,
     kinds: Pointer,
@@ -48,36 +43,37 @@ def sum_kernel(
     after: Scalar,
     count: Scalar,
     ROWS: tl.constexpr,
-    STEPS: tl.constexpr,
+    RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
+    """`x` and `y` are the tables of `frame` and `other`. `count` is the number of columns."""
     tile, rows, start, stop = begin(starts, size, ROWS)
     x += tile * LONGEST * size * COLUMNS
     if y is not None:
         y += tile * LONGEST * size * COLUMNS
     BITS: tl.constexpr = x.dtype.element_ty.is_int()
-    total = tl.zeros((ROWS, STEPS, COLUMNS), x.dtype.element_ty)
-    first, end = start[:, None] + tl.arange(0, STEPS)[None, :], stop[:, None]
+    total = tl.zeros((ROWS, RUNS, COLUMNS), x.dtype.element_ty)
+    first, end = start[:, None] + tl.arange(0, RUNS)[None, :], stop[:, None]
     done, longest = 0, tl.max(stop - start)
     if tl.load(kinds + tile) != NONFINITE:
         while done < longest:
             for ahead in tl.static_range(UNROLL):
-                run = first + done + ahead * STEPS
+                run = first + done + ahead * RUNS
                 a, b = run_rows(pairs, tl.where(run < end, run, 0))
                 term = tl.where((run < end)[:, :, None], _term(x, y, a, b, COLUMNS), 0)
                 if BITS:
                     total |= term
                 else:
                     total += term
-            done += UNROLL * STEPS
-    else:  # inf * (0 + 1) would hide a NaN, so take the cells one by one.
+            done += UNROLL * RUNS
+    else:  # inf * (0 + 1) would hide the NaN of inf * 0, so take a run's cells one by one.
         while done < longest:
             a, b = run_rows(pairs, tl.where(first + done < end, first + done, 0))
             for cell in range(LONGEST):
                 term = _term(x, y, a, b % size + tl.minimum(cell, b // size), COLUMNS)
                 total += tl.where(((first + done < end) & (cell <= b // size))[:, :, None], term, 0)
-            done += STEPS
+            done += RUNS
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     result = tl.reduce(total, 1, either) if BITS else tl.sum(total, 1)
     writes = (rows < size)[:, None] & (columns < count)[None, :]

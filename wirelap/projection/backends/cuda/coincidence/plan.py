@@ -1,7 +1,8 @@
-"""What the pair kernels share. A program walks the runs of a few neighbouring rows in step, for a
-tile of columns. Those rows cross the same wires at about the same time, so most loads hit in L1.
+"""Each row's runs on the GPU: how `sums` and `extremes` read them, and how those are launched.
 
-Blocks have three axes: rows, runs taken at once (more than one where columns are few), columns.
+A program takes a few neighbouring rows and a tile of columns, and goes along the rows' runs side by
+side. Those rows cross the same wires at about the same time, so most loads hit the L1 cache. Its
+blocks have three axes: ROWS, RUNS taken at once (more than one where columns are few), and COLUMNS.
 """
 
 from typing import Any
@@ -13,17 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda import tuning
-from wirelap.projection.backends.cuda.tables import (
-    tables_of,
-)
-from wirelap.projection.backends.cuda.tiles import (
-    Block,
-    Pointer,
-    Scalar,
-    blocks,
-    fitted,
-    launch,
-)
+from wirelap.projection.backends.cuda.coincidence.tables import tables_of
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, blocks, fitted, launch
 from wirelap.projection.backends.runs import runs_of
 from wirelap.projection.plan import Plan
 
@@ -40,12 +32,11 @@ def begin(starts: Pointer, size: Scalar, ROWS: tl.constexpr) -> Any:
 
 @triton.jit
 def run_rows(pairs: Pointer, run: Block) -> Any:
-    """A run's kept row and table row, which are stored as the halves of one word."""
+    """A run's kept row and its window, as rows of a table. They are the halves of one word."""
     word = tl.load(pairs + run)
     HALF: tl.constexpr = word.dtype.primitive_bitwidth // 2
-    return (word & ((1 << HALF) - 1)).to(tl.int32), ((word >> HALF) & ((1 << HALF) - 1)).to(
-        tl.int32
-    )
+    kept = (word & ((1 << HALF) - 1)).to(tl.int32)
+    return kept, ((word >> HALF) & ((1 << HALF) - 1)).to(tl.int32)
 
 
 @triton.jit
@@ -60,7 +51,8 @@ def _device_runs(plan: Plan) -> list[Tensor]:
     return [torch.from_numpy(array).to(plan.index.device) for array in arrays]
 
 
-def launch_walk(kernel: Any, walk: tuning.Walk, plan: Plan, out: Tensor, *sources: Any) -> Tensor:
+def launch_walk(kernel: Any, walk: tuning.Pair, plan: Plan, out: Tensor, *sources: Any) -> Tensor:
+    """Fill `out` by `kernel`. Each source is a frame, and how its table joins its rows."""
     before, size, after = sources[0][0].shape
     widest = walk.columns * 4 // sources[0][0].itemsize
     columns = fitted(widest, before * after)
@@ -78,10 +70,10 @@ def launch_walk(kernel: Any, walk: tuning.Walk, plan: Plan, out: Tensor, *source
         after,
         before * after,
         ROWS=walk.rows,
-        STEPS=min(widest // columns, 32),
+        RUNS=min(widest // columns, 32),
         COLUMNS=columns,
         UNROLL=walk.unroll,
         num_warps=walk.warps,
-        maxnreg=128,  # Left alone, the assembler spills to reach a round number of registers.
+        maxnreg=128,  # Unasked, the assembler saves registers by spilling them to memory.
     )
     return out

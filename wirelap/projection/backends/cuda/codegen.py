@@ -1,4 +1,9 @@
-"""Compiling and running a list of steps, with each thread on a few columns of its own."""
+"""Turns the step program of a fused `cellwise` function into a Triton kernel, and runs it.
+
+Each step becomes one line of source. A thread does all the steps for a few columns of its own, so
+the function's intermediate values stay in registers. The helpers at the top are for the steps that
+Triton lacks, or computes less exactly than torch.
+"""
 
 import linecache
 from functools import lru_cache
@@ -10,13 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wirelap.projection.backends.cuda.tiles import Block, Pointer, Scalar, Tuple, launch
+from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, launch
 from wirelap.projection.backends.steps import Code, require
 
 THREADS = 32
-# Each thread keeps sums of its own. The number is fixed, so that every card adds in one order.
+# Each thread keeps its own sums for the parameters' gradients. The most programs is fixed, so that
+# every card adds in the same order.
 PROGRAMS = 8448
-# Steps up to which a thread has registers for four columns: without sums, and with.
+# The most steps for which a thread has the registers to take four columns: without sums, and with.
 SHORT = 2000, 600
 # Triton's compile time grows as the rows read and written times the square of the steps.
 EFFORT = 60_000_000
@@ -81,6 +87,7 @@ _serial = count()
 
 
 def _lines(code: Code, heights: tuple[int, ...]) -> list[str]:
+    """The source of the steps, for inputs with those numbers of rows."""
     rows = [f"inputs[{i}] + at + {row} * width" for i, n in enumerate(heights) for row in range(n)]
     lines = []
     for number, (name, operands) in enumerate(code.steps):
@@ -111,7 +118,7 @@ def _function(code: Code, heights: tuple[int, ...]) -> Any:
 
 @triton.jit(do_not_specialize=["columns"])
 def steps_kernel(
-    inputs: Tuple,
+    inputs: tl.tuple,
     constants: Pointer,
     out: Pointer,
     totals: Pointer,
@@ -121,7 +128,8 @@ def steps_kernel(
     THREADS: tl.constexpr,
     EACH: tl.constexpr,
 ) -> None:
-    """The last program takes the ragged end alone, so that no sum needs a mask in the loop."""
+    """Programs take whole blocks of columns in turn. The last program takes only the remainder, so
+    that no sum needs a mask inside the loop."""
     BLOCK: tl.constexpr = THREADS * EACH
     width = columns.to(tl.int64) // EACH * EACH
     program, others = tl.program_id(0), tl.num_programs(0) - 1
@@ -131,7 +139,7 @@ def steps_kernel(
     threads = tl.arange(0, THREADS)
     real = block * BLOCK + threads * EACH < width
     zero = tl.zeros((THREADS, EACH), constants.dtype.element_ty)
-    sums = ()  # type: Tuple
+    sums = ()  # type: tl.tuple
     for _ in tl.static_range(SUMS):
         sums += (tl.zeros((THREADS,), zero.dtype),)
     while block < stop:

@@ -1,4 +1,9 @@
-"""The active pairs: count them for each column and block of cells, then write them in place."""
+"""Lists the (cell, column) pairs whose three rows are all hit, for `ActiveCells`.
+
+A program takes a block of cells and 32 columns, packed as bits. The kernel runs twice: it first
+counts each block's pairs in each column, and then, given where each count starts, writes them
+there.
+"""
 
 from collections.abc import Callable
 
@@ -8,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda.bits import either, packed
-from wirelap.projection.backends.cuda.tiles import Pointer, Scalar, blocks, launch
+from wirelap.projection.backends.cuda.launch import Pointer, Scalar, blocks, launch
 from wirelap.projection.plan import Plan
 
-BLOCK = 2048
+BLOCK = 2048  # cells
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,17 @@ def cli(monkeypatch, capsys):
         return subprocess.CompletedProcess(args, stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Have `cellwise` fuse even tiny jobs, in several blocks; it is an error if it cannot."""
+    from wirelap.projection.cellwise import blocks, eager
+
+    monkeypatch.setattr(blocks, "FUSE_CELLS", 2)
+    monkeypatch.setattr(blocks, "FUSE_ELEMENTS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(blocks, "FUSED_GPU_BLOCK", 4096)
+    monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
+    monkeypatch.setattr(blocks, "FUSED_CELLS", 1)
+    monkeypatch.setattr(eager, "_warned", set())
+    warnings.simplefilter("error", eager.NotFusedWarning)  # pytest restores the filters

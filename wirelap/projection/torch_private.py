@@ -49,6 +49,11 @@ def plain(arguments: Iterable[Any]) -> bool:
         return False
     if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
         return False
+    return ordinary(arguments)
+
+
+def ordinary(arguments: Iterable[Any]) -> bool:
+    """Whether the tensors among the arguments hold their values in memory, as they are."""
     for item in arguments:
         kind = type(item)
         if kind in _ORDINARY:

@@ -1,17 +1,30 @@
-"""A function of each cell's three channels, run block by block and recomputed in backward."""
+"""`Projector.cellwise`: a user's function of each cell's three channels, in bounded memory.
 
+The result is `scatter(fn(*gather(frame)))`, but no tensor of all the cells is ever made: the cells
+are taken in blocks (`blocks.py`, `job.py`). That is right only if `fn` treats each cell on its own,
+which `independence.py` tests. Backward computes each block again (`replay.py`), from a record of
+what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled into (`fusing/`).
+`eager.py` chooses between those, and `traced.py` serves torch's compilers and transforms.
+"""
+
+import sys
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from wirelap.errors import InputError
 from wirelap.projection import arguments, torch_private
 from wirelap.projection.arguments import Layout, Values
-from wirelap.projection.cellwise import compact, whole
-from wirelap.projection.cellwise.job import Job
-from wirelap.projection.cellwise.norms import check_module
+from wirelap.projection.cellwise import eager, traced
+from wirelap.projection.cellwise.eager import NotFusedWarning
+from wirelap.projection.cellwise.independence import check_independence, check_modules
+from wirelap.projection.cellwise.job import Job, Outcome
 from wirelap.projection.ops.scatter import finished
 from wirelap.projection.plan import Entries
+
+__all__ = ["NotFusedWarning", "cellwise"]
 
 
 def _check_features(entries: Entries, features: Tensor | None) -> None:
@@ -32,6 +45,25 @@ def _checked_mask(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
     return mask
 
 
+def _with_values(job: Job) -> Outcome:
+    """Outside a compiler, where `fn` can be tried."""
+    frame = job.frame
+    if not (job.entries.cells and frame.numel()) or frame.is_meta or torch_private.capturing():
+        return traced.run(job)
+    if job.entries.portable or torch_private.transformed() or not torch_private.ordinary([frame]):
+        check_independence(job)
+        return traced.run(job)
+    return eager.run(job)
+
+
+def _uncompiled(job: Job) -> Outcome:
+    # After a graph break, the compiler would go on trying each function that is called.
+    compiler = "torch._dynamo" in sys.modules
+    run: Any = torch.compiler.disable(_with_values) if compiler else _with_values
+    outcome: Outcome = run(job)
+    return outcome
+
+
 def cellwise(
     entries: Entries,
     dim: int,
@@ -44,7 +76,6 @@ def cellwise(
     block: int | None,
 ) -> Tensor:
     layout = arguments.frame_layout("frame", frame, entries, dim)
-    check_module(fn)
     _check_features(entries, features)
     mask = None if mask is None else _checked_mask(entries, mask, layout)
     weights = arguments.weights_for(entries, weights, frame.dtype)
@@ -53,7 +84,11 @@ def cellwise(
 
     folded = arguments.widened(layout.fold(frame))
     job = Job(fn, entries, dim, layout, frame.dtype, folded, features, weights, mask, reduce, block)
-    traced = entries.portable or not torch_private.plain([frame]) or torch_private.transformed()
-    total, example = whole.run(job) if traced else compact.run(job)
+    if torch.compiler.is_compiling() or torch_private.tracing():
+        check_modules(fn)
+        recomputes = torch.compiler.is_dynamo_compiling() and not entries.portable
+        total, example = traced.run(job, _uncompiled if recomputes else None)
+    else:
+        total, example = _uncompiled(job)
     out = arguments.cast(finished(total, reduce), arguments.result_type(example, reduce))
     return arguments.layout_of("result", example, dim, 0, "cells").unfold(out)

@@ -1,4 +1,4 @@
-"""How `cellwise` cuts the cells into blocks."""
+"""How `cellwise` cuts the cells into blocks, and how long each block is."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -9,15 +9,18 @@ from torch import Tensor
 
 from wirelap.projection.plan import Plan, planned
 
-# Elements in each argument of `fn`: on a CPU, what lets a small network stay in the cache.
-CPU_BLOCK = 2**17
-# A compiler unrolls the blocks, so it gets few; a GPU needs as many elements to hide its launches.
-LARGE_BLOCK = 2**24
-# Elements in all the arguments and results of a fused `fn`, which has no others.
+# Fusing costs milliseconds a call, so it is tried only from this many cells, and this many
+# elements in one plane of all the cells.
+FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
+
+# The elements in each argument of `fn`. On a CPU, few enough for a small network to stay in the
+# cache. A GPU needs far more to hide its launches, and so does a compiler, which unrolls the loop.
+CPU_BLOCK, LARGE_BLOCK = 2**18, 2**24
+# The elements in all the arguments and results of a fused `fn`, which has no other tensors.
 FUSED_BLOCK, FUSED_GPU_BLOCK = 2**22, 2**29
-# Cells that far outnumber the rows which they touch.
+# A block starts by copying its rows of the frame. With this many cells, that takes little time.
 FUSED_CELLS = 8192
-# Each block's plan takes a few kB.
+# The most blocks, since the index of each takes a few kB to keep.
 MOST = 16384
 
 
@@ -47,7 +50,10 @@ def _renumbered(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 
 def compact_blocks(plan: Plan, length: int) -> list[tuple[Tensor, Plan]]:
-    """For each block of cells, the rows that it touches and its index into those."""
+    """For each block of cells, the rows that it touches and its index into those.
+
+    A block then works on a frame of its own rows, so a small one does not pay for the others.
+    """
     pieces = (_renumbered(piece.int(), plan.size) for piece in plan.index.split(length, 1))
     return [(rows, planned(local, len(rows))) for rows, local in pieces]
 

@@ -1,4 +1,8 @@
-"""One call's checked arguments, and the work of one block."""
+"""One call of `cellwise`: its checked arguments, and the work on one block of cells.
+
+That work is always the same: gather the three planes, call a function, and scatter its result.
+`replay.py` and `traced.py` are the two ways to go through the blocks.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from wirelap.projection import arguments, torch_private
 from wirelap.projection.arguments import Layout, Values
@@ -20,6 +23,8 @@ Outcome = tuple[Partial, Tensor]
 
 
 class _HollowScatter(linear.Scatter):
+    """A sum that has its gradient, which does not depend on its values, but is not computed."""
+
     @staticmethod
     def forward(
         index: Tensor,
@@ -37,6 +42,12 @@ def _hollow_sum(sources: Sequence[Source]) -> Partial:
     return Partial(sum(rest, first), None)
 
 
+def irregular(like: Tensor, start: float = 0) -> Tensor:
+    """Values in [-1, 1] with no pattern, made without a generator, whose state is the user's."""
+    places = torch.arange(like.numel(), dtype=accumulator(like.dtype), device=like.device)
+    return (places % 4093 + (start / 3 + 1)).square().sin().to(like.dtype).view(like.shape)
+
+
 @dataclass
 class Job:
     fn: Callable[..., Values]
@@ -50,40 +61,71 @@ class Job:
     mask: Tensor | None
     reduce: str
     block: int | None
-    hollow: Callable[..., Values] | None = None  # a fused `fn` that makes only its graph
-
-    @property
-    def fused(self) -> bool:
-        return self.hollow is not None
 
     @property
     def per_cell(self) -> int:
         """The elements that a cell has in one plane."""
         return self.frame.shape[0] * self.frame.shape[2]
 
+    @property
+    def wanted(self) -> list[bool]:
+        """Which of `fn`'s arguments need a gradient."""
+        sources = [self.frame] * 3 + ([] if self.features is None else [self.features])
+        return [x.requires_grad and torch.is_grad_enabled() for x in sources]
+
+    @property
+    def linear(self) -> bool:
+        """Whether backward can do without the values of `fn` and of the scatter."""
+        return self.reduce in ("sum", "mean") and not torch_private.tracked(self.weights)
+
+    def examples(self, cells: int) -> list[Tensor]:
+        """Arguments on which to try `fn`: made-up cells, each unlike the others.
+
+        They stay within the range of each of the frame's ticks, where `fn` is surely defined. The
+        frame's own cells would not do, since most of them are zero.
+        """
+        frame = self.frame.detach()
+        low, high = (x.nan_to_num(0, 0, 0) for x in (frame.amin(1, True), frame.amax(1, True)))
+        low, high = low * (low != high), high + ((low == 0) & (high == 0))
+        reach = (torch.arange(cells, device=frame.device)[:, None] * 0.618 + 0.05) % 1
+        shares = irregular(high.expand(3, -1, cells, -1)).abs() * reach
+        planes = (high * (1 - shares) + low * shares).to(self.dtype)
+        found = [self.layout.unfold(plane).clone() for plane in planes]
+        if self.features is not None:
+            spread = torch.arange(cells, device=frame.device) * self.entries.cells // cells
+            found.append(self.features.detach()[spread])
+        if torch_private.transformed():
+            return found
+        return [x.requires_grad_(want) for x, want in zip(found, self.wanted, strict=True)]
+
+    def sources(
+        self, entries: Entries, values: Values, weights: Tensor | None = None
+    ) -> tuple[list[Source], Layout]:
+        """Check what `fn` returned for these cells."""
+        return arguments.checked_sources(
+            entries, self.dim, values, weights, None, "the result of fn"
+        )
+
     def run(
         self,
+        fn: Callable[..., Values],
         entries: Entries,
         start: int,
         frame: Tensor,
         features: Any,
         weights: Tensor | None,
-        again: bool = False,
+        hollow: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Reduce one block. The result is an `Outcome`, spread out.
+        """Reduce the block of `entries`, whose first cell is `start`, to an `Outcome`, spread out.
 
-        With `again` only its graph is wanted, and the gradient of a sum needs no values.
+        With `hollow`, the result has its autograd graph but no values.
         """
-        hollow = again and self.reduce in ("sum", "mean") and not torch_private.tracked(weights)
-        fn = self.hollow if hollow and self.hollow else self.fn
         planes = [
             self.layout.unfold(linear.gather(entries.of_plane(k), frame, dtype=self.dtype))
             for k in range(entries.planes)
         ]
         values = fn(*planes) if features is None else fn(*planes, features)
-        sources, layout = arguments.checked_sources(
-            entries, self.dim, values, weights, None, "the result of fn"
-        )
+        sources, layout = self.sources(entries, values, weights)
         if self.mask is not None:
             mask = arguments.mask_for(entries, self._mask_of(start, entries.cells, layout), layout)
             sources = [source._replace(mask=mask) for source in sources]
@@ -96,7 +138,3 @@ class Job:
         if self.mask.ndim < -axis or self.mask.shape[axis] == 1:
             return self.mask
         return self.mask.narrow(axis, start, cells)
-
-
-def recomputed(run: Callable[..., Any], *args: Any) -> Any:
-    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)

@@ -1,151 +1,171 @@
-"""Blocks that keep no autograd graph: one node runs them all again in backward.
+"""Going through the blocks of cells with no autograd graph, and through them again in backward.
 
-A checkpoint for each block would keep tens of kB for each of thousands of blocks. Instead, each
-block's graph is searched for the parameters that it reaches, and is then dropped.
+Forward merges each block's result into one frame, and keeps nothing of the block. The whole call
+is then one node of the caller's graph. Its backward gathers each block again, and differentiates
+a `StandIn` for `fn`: its recorded operators, or its fused kernel. `fn` itself is not called.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
-from torch.utils.checkpoint import get_device_states, set_device_states
 
-from wirelap.projection import torch_private
-from wirelap.projection.cellwise.blocks import pieces_of
-from wirelap.projection.cellwise.job import Outcome
-from wirelap.projection.cellwise.rowwise import Collector, add_rows, share_of
-from wirelap.projection.ops.scatter import Partial
+from wirelap.projection.arguments import Values
+from wirelap.projection.backends import NEUTRAL
+from wirelap.projection.cellwise.blocks import compact_blocks, pieces_of
+from wirelap.projection.cellwise.job import Job, Outcome
+from wirelap.projection.ops.scatter import Partial, beats
+from wirelap.projection.plan import plan_of
 
-# Takes a block's number, its rows of the frame, its features and its weights, and whether it
-# has been run before.
-Block = Callable[..., tuple[Tensor, Tensor | None, Tensor]]
+# The elements of one plane after which the heap is trimmed: if torch runs `fn`, and if it is fused.
+TRIM, FUSED_TRIM = 2**22, 2**28
 
 
-def nodes_of(values: Sequence[Tensor]) -> Iterator[Any]:
-    """Each node of a graph, before those that only it leads to."""
-    seen, nodes = set(), [get_gradient_edge(x).node for x in values if x.requires_grad]
-    while nodes:
-        node: Any = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            nodes += [earlier for earlier, _ in node.next_functions]
+class StandIn(Protocol):
+    """A function of the cells that can repeat, on any block, what it did there in forward."""
+
+    # Each tensor that needs a gradient, besides the arguments, with a leaf that collects it.
+    parameters: dict[Tensor, Tensor]
+
+    def __call__(self, *arguments: Tensor) -> Values:
+        """The results for the next block, with no graph."""
+
+    def settle(self) -> None:
+        """Told after each such call, when its arguments and results are gone."""
+
+    def again(self, number: int, hollow: bool, *arguments: Tensor) -> Values:
+        """That block's results with their graph. If `hollow`, their values are not needed."""
 
 
-def parameters_of(
-    values: Sequence[Tensor], inputs: Sequence[Tensor | None], since: int
-) -> list[Tensor] | None:
-    """The other leaves of a graph; or None if it leads into an older graph, or to a hook."""
-    found = []
-    for node in nodes_of(values):
-        if hasattr(node, "variable"):
-            if node.variable._backward_hooks:
-                return None
-            if all(node.variable is not own for own in inputs):
-                found.append(node.variable)
-        elif torch_private.older(node, since):
-            return None
-    return found
+@cache
+def _trimmer() -> Callable[[int], object]:
+    """What hands the heap's free memory back to the system; only glibc has it, or needs it.
+
+    Small objects that outlive a block lie between its large, freed tensors. glibc cannot fit the
+    next block's aligned tensors into those holes, and the heap would grow by megabytes a block.
+    """
+    with suppress(OSError, AttributeError):
+        return ctypes.CDLL("libc.so.6").malloc_trim
+    return int
+
+
+def _add_rows(frame: Tensor, rows: Tensor, part: Tensor) -> None:
+    # The rows are distinct, so no atomic addition is needed.
+    frame.index_copy_(1, rows, frame.index_select(1, rows) + part)
+
+
+def _merge(total: Partial, rows: Tensor, part: Partial, number: int, reduce: str) -> None:
+    """Take in block `number`. For amax and amin, the total's tally names the block that won."""
+    if total.tally is None or part.tally is None:
+        _add_rows(total.value, rows, part.value)
+    elif reduce == "mean":
+        _add_rows(total.value, rows, part.value)
+        _add_rows(total.tally, rows, part.tally)
+    else:
+        old, owner = total.value.index_select(1, rows), total.tally.index_select(1, rows)
+        wins = beats(part.value, old, reduce) | ((owner < 0) & (part.tally >= 0))
+        total.value.index_copy_(1, rows, torch.where(wins, part.value, old))
+        total.tally.index_copy_(1, rows, owner.masked_fill(wins, number))
+
+
+def _blocks(job: Job, trim: int) -> Iterator[tuple[int, Tensor, Callable[..., Any]]]:
+    """Each block's number, its rows, and `job.run` for it, which lacks only the tensors."""
+    assert job.block is not None
+    plans = plan_of(job.entries.rows, job.entries.span).derived(compact_blocks, job.block)
+    period = max(1, trim // (job.block * job.per_cell))
+    for number, (rows, plan) in enumerate(plans):
+        if job.frame.is_cpu and number % period == period - 1:
+            _trimmer()(0)
+        yield number, rows, partial(job.run, entries=plan.entries, start=number * job.block)
+
+
+def _forward(job: Job, fn: StandIn, trim: int) -> Outcome:
+    assert job.block is not None
+    pieces = pieces_of(job.features, job.weights, job.block)
+    for number, rows, run in _blocks(job, trim):
+        features, weights = next(pieces)
+        frame = job.frame.index_select(1, rows)
+        value, tally, example = run(fn, frame=frame, features=features, weights=weights)
+        fn.settle()
+        if number == 0:
+            shape = value.shape[0], job.entries.size, value.shape[2]
+            nobody = 0 if job.reduce == "mean" else -1
+            total = Partial(
+                value.new_full(shape, NEUTRAL[job.reduce]),
+                None
+                if tally is None
+                else tally.new_full((len(tally), shape[1], tally.shape[2]), nobody),
+            )
+        _merge(total, rows, Partial(value, tally), number, job.reduce)
+    return total, example
+
+
+def _backward(job: Job, fn: StandIn, trim: int, owners: Tensor | None, grad: Tensor) -> list[Any]:
+    """The gradients of the frame, the features, the weights and each parameter."""
+    assert job.block is not None
+    inputs = job.frame, job.features, job.weights
+    totals: list[Any] = [
+        torch.zeros_like(x) if x is not None and x.requires_grad else None
+        for x in (*inputs, *fn.parameters.values())
+    ]
+    wanted = [i for i, total in enumerate(totals) if total is not None]
+    pieces, targets = (pieces_of(x[1], x[2], job.block) for x in (inputs, totals))
+    for number, rows, run in _blocks(job, trim):
+        own: list[Any] = [
+            None if x is None else x.detach().requires_grad_(total is not None)
+            for x, total in zip(
+                [job.frame.index_select(1, rows), *next(pieces)], totals, strict=False
+            )
+        ]
+        with torch.enable_grad():
+            hollow = job.linear
+            again = partial(fn.again, number, hollow)
+            value, *_ = run(again, frame=own[0], features=own[1], weights=own[2], hollow=hollow)
+        sums: list[Any] = [None, *next(targets), *totals[3:]]
+        leaves = [*own, *fn.parameters.values()]
+        if not value.requires_grad:
+            continue
+        share = grad.index_select(1, rows)
+        if owners is not None:
+            share.masked_fill_(owners.index_select(1, rows) != number, 0)
+        found = torch.autograd.grad(value, [leaves[i] for i in wanted], share, allow_unused=True)
+        for i, part in zip(wanted, found, strict=True):
+            if part is not None and i == 0:
+                _add_rows(totals[0], rows, part)
+            elif part is not None:
+                sums[i].add_(part)
+    return totals
 
 
 class _Attach(torch.autograd.Function):
+    """Gives a finished result its place in the graph."""
+
     @staticmethod
-    def forward(ctx: Any, backward: Callable[..., Any], value: Tensor, *inputs: Any) -> Tensor:
-        ctx.run = backward
-        ctx.save_for_backward(*inputs)
+    def forward(ctx: Any, job: Job, backward: Any, value: Tensor, *inputs: Any) -> Tensor:
+        ctx.job, ctx.run = job, backward
+        ctx.save_for_backward(*inputs[:3], job.mask)  # so that changing one in place is an error
         return value.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("for second derivatives of cellwise, use torch.func")
-        _ = ctx.saved_tensors  # raises if any has been changed in place
-        return None, None, *ctx.run(grad)
+        frame, features, weights, mask = ctx.saved_tensors
+        job = replace(ctx.job, frame=frame, features=features, weights=weights, mask=mask)
+        return None, None, None, *ctx.run(job, grad=grad)
 
 
-class Replay:
-    """`rows` lists the rows that each block of `length` cells touches."""
-
-    def __init__(
-        self, block: Block, rows: Sequence[Tensor], length: int, inputs: Sequence[Any]
-    ) -> None:
-        self._block, self._rows, self._length, self._inputs = block, rows, length, inputs
-        frame = inputs[0]
-        self._device = frame.device.type
-        self._random = torch.get_rng_state(), get_device_states(frame)
-        # A cached cast of a weight would tie one block's graph to another's.
-        self._autocast = partial(
-            torch.autocast,
-            self._device,
-            torch.get_autocast_dtype(self._device),
-            torch.is_autocast_enabled(self._device),
-            cache_enabled=False,
-        )
-
-    def _runs(self, tracked: bool, again: bool) -> Iterator[tuple[list[Any], Partial, Tensor]]:
-        """Each block's inputs, result and example."""
-        whole: list[Any] = [None if x is None else x.detach() for x in self._inputs]
-        pieces = pieces_of(whole[1], whole[2], self._length)
-        for number, rows in enumerate(self._rows):
-            cut = [whole[0].index_select(1, rows), *next(pieces)]
-            own: list[Any] = [
-                None if piece is None else piece.detach().requires_grad_(source.requires_grad)
-                for piece, source in zip(cut, self._inputs, strict=True)
-            ]
-            with self._autocast(), torch.set_grad_enabled(tracked):
-                value, tally, example = self._block(number, *own, again)
-            yield own, Partial(value, tally), example
-
-    def forward(self, collector: Collector, original: Callable[[Tensor], Tensor]) -> Outcome | None:
-        """None if the blocks lead into an older graph. `original` gets each leaf's gradient."""
-        parameters: dict[Tensor, None] = {}
-        runs = self._runs(torch.is_grad_enabled(), again=False)
-        for rows in self._rows:
-            since = torch_private.nodes_made()
-            own, part, example = next(runs)
-            if (found := parameters_of([part.value], own, since)) is None:
-                return None
-            parameters |= dict.fromkeys(found)
-            collector.add(rows, part._replace(value=part.value.detach()))
-        backward = partial(self._backward, list(parameters), collector.owners)
-        value, tally = collector.total
-        value = _Attach.apply(backward, value, *self._inputs, *map(original, parameters))
-        return Partial(value, tally), example
-
-    @contextmanager
-    def _same_random_numbers(self) -> Iterator[None]:
-        on_host, (devices, states) = self._random
-        with torch.random.fork_rng(devices, device_type=self._device):
-            torch.set_rng_state(on_host)
-            if devices:
-                set_device_states(devices, states, device_type=self._device)
-            yield
-
-    def _backward(self, parameters: list[Tensor], owners: Tensor | None, grad: Tensor) -> list[Any]:
-        totals: list[Any] = [
-            torch.zeros_like(x) if x is not None and x.requires_grad else None
-            for x in (*self._inputs, *parameters)
-        ]
-        wanted = [i for i, total in enumerate(totals) if total is not None]
-        pieces = pieces_of(totals[1], totals[2], self._length)
-        with self._same_random_numbers():
-            for number, (own, (value, _), _) in enumerate(self._runs(True, again=True)):
-                rows = self._rows[number]
-                targets: list[Any] = [None, *next(pieces), *totals[3:]]
-                if not value.requires_grad:
-                    continue
-                sources = own + parameters
-                share = share_of(grad, rows, owners, number)
-                found = torch.autograd.grad(
-                    value, [sources[i] for i in wanted], share, allow_unused=True
-                )
-                for i, part in zip(wanted, found, strict=True):
-                    if part is not None and i == 0:
-                        add_rows(totals[0], rows, part)
-                    elif part is not None:
-                        targets[i].add_(part)
-        return totals
+def run(job: Job, fn: StandIn, trim: int) -> Outcome:
+    """Reduce all the cells, in blocks of `job.block`, with `fn` in place of `job.fn`."""
+    with torch.no_grad():
+        (value, tally), example = _forward(job, fn, trim)
+    owners = tally if job.reduce in ("amax", "amin") else None
+    backward = partial(_backward, fn=fn, trim=trim, owners=owners)
+    inputs = job.frame, job.features, job.weights, *fn.parameters
+    job = replace(job, fn=fn)
+    return Partial(_Attach.apply(job, backward, value, *inputs), tally), example

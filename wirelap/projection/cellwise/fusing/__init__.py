@@ -1,8 +1,142 @@
-"""A per-cell function as one kernel, which keeps its activations in registers.
+"""Compiling a user's function of the cells into one kernel, and its backward into another.
 
-A column is one cell at one tick of one sample, with all its features. `fn` and its backward are
-recorded on two cells (`probe`, `tape`) and followed element by element (`following`, `rules`). If
-every column goes through the same arithmetic, and through nothing else (`translating`), that
-arithmetic (`program`) is compiled and takes the place of `fn` (`fused`). `attempt` does this
-on each call, and remembers a translation by its probe's `outline`.
+Torch runs a function one operator at a time, and each writes its result to memory. Most functions
+of the cells, though, do the same short sum for every *column*: one cell at one tick of one sample,
+with all its features. A kernel can do that sum in registers.
+
+`fuse` is given the tape of the function on two cells, and adds the tape of its backward. It then
+works out how each element of the results follows from the arguments (`shadow.py`, with
+`rules.py` for what each operator computes). If all the columns get the same arithmetic,
+`translate.py` lists that as steps, which the backend compiles; `kernel.py` calls the result.
+Anything else raises `Unfusable`, and torch runs the function.
 """
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wirelap.projection import torch_private
+from wirelap.projection.backends import accumulator
+from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.cellwise.fusing.kernel import Fused
+from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
+from wirelap.projection.cellwise.job import irregular
+from wirelap.projection.cellwise.recording import Recording, planes_given
+from wirelap.projection.cellwise.tape import Place, Remembered, rerun, tensors_at
+
+# The devices on which a kernel is checked at every call. On others the check would be a wait.
+CHECKED_ALWAYS = ("cpu",)
+
+# By probe: its translation, or why it has none.
+_translations: Remembered[Translation | str] = Remembered()
+# By function and steps: why its one check failed, or nothing.
+_verdicts: Remembered[str] = Remembered()
+
+
+def _with_backward(recording: Recording) -> Probe:
+    """Differentiate the recorded call, with the tape still rolling."""
+    tape, (results, _) = recording.tape, recording.places
+    require(tape.complete, "it uses a special kind of tensor or operator")
+    floating = all(x.dtype.is_floating_point and all(x.shape) for x in results)
+    require(floating and len({(x.shape, x.dtype) for x in results}) == 1, "its results differ")
+    seeds = [irregular(x, start) for start, x in enumerate(tensors_at(results, tape.memory))]
+    forward, tape.guarded = len(tape.calls), False
+    # A GPU's own thread would let go of the tensors at a time of its choosing.
+    with torch.autograd.set_multithreading_enabled(False), tape.rolling():
+        gradients = recording.gradients(seeds, recording.saved)
+    require(tape.complete, "its backward uses a special kind of tensor or operator")
+    return Probe(
+        tape.arguments,
+        planes_given(recording.values),
+        results,
+        tape.places(seeds),
+        tape.places(gradients),
+        forward,
+        len(tape.calls),
+        len(tape.memory),
+    )
+
+
+def _joined(constants: Sequence[Tensor | float], like: Tensor) -> Tensor:
+    """All the constants in one tensor. Numbers are filled in, since a copy would wait for a GPU."""
+    parts = [
+        x.flatten()
+        if isinstance(x, Tensor) and x.device == like.device
+        else like.new_full((1,), float(x), dtype=torch.float64)
+        for x in (*constants, 0.0)
+    ]
+    return torch.cat(parts).to(accumulator(like.dtype))
+
+
+def _kernel(recording: Recording, probe: Probe, like: Tensor, dim: int) -> Fused:
+    tape = recording.tape
+    key = dim, probe, tape.key
+    if (found := _translations.get(key)) is None:
+        try:
+            with torch.no_grad(), torch.device("cpu"):
+                found = _translations.put(key, translated(tape, probe, dim))
+        except Unfusable as reason:
+            found = _translations.put(key, str(reason))
+    if isinstance(found, str):
+        raise Unfusable(found)
+    memory = found.literals | tape.memory
+    rerun(found.prelude, [], memory)
+    constants: list[Any] = [
+        tensors_at(x, memory) if type(x) is Place else x for x in found.constants
+    ]
+    pairs = zip(recording.parameters, probe.gradients[len(probe.arguments) :], strict=True)
+    leaves = {x: x.detach().requires_grad_() for x, gradient in pairs if gradient is not None}
+    return found.make(constants=_joined(constants, like), parameters=leaves)
+
+
+def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tensor]) -> None:
+    """Require that the kernels give what torch did. A tape misses what is done through pointers."""
+    results, seeds, gradients = tensors_at(probe[2:5], recording.tape.memory)
+    values = fused(*map(fused.source.arranged, examples[:3]), *examples[3:])
+    ours = [x for x in torch_private.tree_leaves(values) if x is not None]
+    sources: list[Any] = [*examples, *map(fused.parameters.get, recording.parameters)]
+    pairs = [
+        (x, gradient)
+        for x, gradient in zip(sources, gradients, strict=True)
+        if gradient is not None
+    ]
+    if pairs:
+        ours += torch.autograd.grad(ours, [x for x, _ in pairs], seeds)
+    narrow = any(x.itemsize == 2 for x in (*examples[:3], *results, *recording.saved))
+    for a, b in zip(ours, [*results, *(gradient for _, gradient in pairs)], strict=True):
+        slack = (0.1 if narrow else 0.01) * b.nan_to_num(0, 0, 0).abs().max().item()
+        same = a.allclose(b, rtol=0, atol=slack + 1e-6, equal_nan=True)
+        require(same, "it does more than its operators show")
+
+
+def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: object) -> Fused:
+    """The kernels for a function that was recorded on copies of `examples`, which are two cells.
+
+    `identity` tells one function from another that has the same operators.
+    """
+    device = examples[0].device.type
+    with (
+        torch.autocast(device, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(
+            Tensor.detach,
+            Tensor.detach,  # which hide all this from a checkpoint around the call
+        ),
+    ):
+        probe = _with_backward(recording)
+        fused = _kernel(recording, probe, examples[0], dim)
+        if device in CHECKED_ALWAYS:
+            _check(fused, recording, probe, examples)
+            return fused
+        # Such a backward may work through pointers, and one check misses that if it gives 0 today.
+        require(not any(map(torch_private.custom, recording.nodes)), "it has a custom Function")
+        key = identity, fused.forward, fused.backward
+        if (verdict := _verdicts.get(key)) is None:
+            try:
+                _check(fused, recording, probe, examples)
+                verdict = _verdicts.put(key, "")
+            except Unfusable as reason:
+                verdict = _verdicts.put(key, str(reason))
+    require(not verdict, verdict)
+    return fused

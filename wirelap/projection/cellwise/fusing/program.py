@@ -1,12 +1,18 @@
-"""The arithmetic of one column, as a list of steps on single numbers."""
+"""The arithmetic of one column, as a growing list of steps on single numbers.
+
+A *step* is one operation, such as "add" or "where", on the results of earlier steps. `symbols.py`
+appends them, and `translate.py` extracts those that the forward and the backward kernel need.
+"""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
-from torch import Tensor
 
 from wirelap.projection.backends.steps import Code, Step, require
+from wirelap.projection.cellwise.tape import Place
 
+# The first two steps of every program: the number 0, and memory that nothing has written yet.
 ZERO, UNSET = 0, 1
 # Beyond this, compiling takes long, and the layers are wide enough for torch's matrix products.
 LONGEST = 8000
@@ -19,8 +25,8 @@ class Program:
         self.real, self.double = real, real == torch.float64
         self._steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
-        # Tensors are kept as they are, since to read their values would be to wait for a GPU.
-        self.constants: list[Tensor | float] = []
+        # A tensor's values are not read, since that would be to wait for a GPU.
+        self.constants: list[Place | float] = []
         self._count = 0
         self._literals: dict[str, int] = {(0.0).hex(): self.step("zero")}
         self.step("unset")
@@ -34,11 +40,11 @@ class Program:
             self._steps.append((name, operands))
         return self._numbers[name, operands]
 
-    def constant(self, values: Tensor | float) -> list[int]:
+    def constant(self, values: Place | float) -> list[int]:
         """A step for each element, even if another has the same value."""
         first = self._count
         self.constants.append(values)
-        self._count += values.numel() if isinstance(values, Tensor) else 1
+        self._count += prod(values.shape) if isinstance(values, Place) else 1
         return [self.step("constant", number) for number in range(first, self._count)]
 
     def literal(self, value: float) -> int:

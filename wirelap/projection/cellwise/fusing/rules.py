@@ -1,4 +1,8 @@
-"""What ATen's operators compute, in their own signatures. Torch decomposes others into these."""
+"""What torch's operators compute, stated on `Symbols`, with the operators' own signatures.
+
+To fuse another operator, add a line to `RULES`. One that torch can state in terms of these, as it
+can most activations and norms, needs none. `shadow.py` looks the rules up.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -7,8 +11,8 @@ from math import inf, log, prod
 from typing import Any
 
 from wirelap.projection.backends.steps import require
-from wirelap.projection.cellwise.fusing import functions
-from wirelap.projection.cellwise.fusing.functions import is_nan, maximum, minimum
+from wirelap.projection.cellwise.fusing import elementary
+from wirelap.projection.cellwise.fusing.elementary import is_nan, maximum, minimum
 from wirelap.projection.cellwise.fusing.symbols import Operand, Symbols, apply, where
 
 # Operators that only move elements and add zeros.
@@ -133,14 +137,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "trunc")},
     "round.default": partial(apply, "round"),
-    "log2": lambda x: functions.log(x) * (1 / log(2)),
-    "log10": lambda x: functions.log(x) * (1 / log(10)),
+    "log2": lambda x: elementary.log(x) * (1 / log(2)),
+    "log10": lambda x: elementary.log(x) * (1 / log(10)),
     "sign": _sign,
     "sgn": _sign,
-    "rsqrt": lambda x: functions.reciprocal(apply("sqrt", x)),
-    "pow": functions.power,
+    "rsqrt": lambda x: elementary.reciprocal(apply("sqrt", x)),
+    "pow": elementary.power,
     **{
-        name: getattr(functions, name)
+        name: getattr(elementary, name)
         for name in ("reciprocal", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf")
     },
     "maximum": maximum,
@@ -176,10 +180,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "prod.dim_int": lambda x, dim, *rest, **more: _product_along(x, [dim], *rest, **more),
     "var_mean.correction": _variance,
     "var.correction": lambda *args, **kwargs: _variance(*args, **kwargs)[0],
-    "mm": _product,
-    "bmm": _product,
-    "addmm": _added_product,
-    "baddbmm": _added_product,
+    "mm.default": _product,
+    "bmm.default": _product,
+    "addmm.default": _added_product,
+    "baddbmm.default": _added_product,
     "mv": lambda a, b: _sum(a * b, [1]),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,

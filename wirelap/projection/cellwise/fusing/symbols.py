@@ -1,4 +1,9 @@
-"""Arrays that say how each element of a tensor is computed, and from which columns."""
+"""Arrays that say how each element of a tensor is computed, and from which columns.
+
+An element is a step of the program and a *tag*, which names the column that the step is taken in.
+Arithmetic between elements of two columns is refused, since a kernel sees one column at a time.
+The exception is a sum over columns, as in a parameter's gradient, which the kernel adds up.
+"""
 
 from __future__ import annotations
 
@@ -70,6 +75,7 @@ class Symbols:
         return self
 
     def sum(self, axes: Iterable[int]) -> Symbols:
+        require(all(self.shape), "it reduces an empty tensor")
         for axis in axes:
             tags = core(self.tags)
             if ((tags != tags.max(axis, keepdims=True)) & (tags != 0)).any():
@@ -80,7 +86,7 @@ class Symbols:
     def _over_columns(self, axis: int) -> Symbols:
         """Merge the slices along an axis that have the same steps, in different columns."""
         steps, tags = core(self.steps), core(self.tags)
-        require(((tags != 0) | (steps == ZERO)).all(), "it mixes columns")
+        require(((tags != 0) | (steps == ZERO)).all(), "it mixes ticks or samples")
         distinct, kinds = np.unique(steps, return_inverse=True, axis=axis)
         kinds = np.broadcast_to(kinds.ravel(), self.shape[axis])
         sums = [tags.compress(kinds == kind, axis).sum(axis) for kind in range(kinds.max() + 1)]
@@ -136,10 +142,10 @@ def apply(name: str, *operands: Operand) -> Symbols:
     symbols = [symbolic(program, x) for x in operands]
     steps, tags = [core(x.steps) for x in symbols], [core(x.tags) for x in symbols]
     joint = reduce(lambda a, b: np.where(a == 0, b, a), tags)
-    require(all(((tag == joint) | (tag == 0)).all() for tag in tags), "it mixes columns")
+    require(all(((tag == joint) | (tag == 0)).all() for tag in tags), "it mixes ticks or samples")
     if (sums := is_sum(joint)).any():
-        require((~sums | _is_linear(name, steps, tags, joint)).all(), "it mixes columns")
-    require(np.broadcast(*steps).size < COUNT, "it treats columns differently")
+        require((~sums | _is_linear(name, steps, tags, joint)).all(), "it mixes ticks or samples")
+    require(np.broadcast(*steps).size < COUNT, "it treats ticks or samples differently")
     # Each element's operands as the digits of one number, so as to make each distinct step once.
     bases = [LONGEST] * len(steps)
     distinct, places = np.unique(np.ravel_multi_index(tuple(steps), bases), return_inverse=True)

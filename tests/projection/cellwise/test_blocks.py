@@ -76,13 +76,6 @@ def test_parameters_get_gradients_and_features_may_change(autocast):
         assert (a - e).norm() < (2e-2 if autocast else 1e-5) * e.norm()
 
 
-def test_dropout_is_replayed_in_backward():
-    frame = torch.rand(23, 4, requires_grad=True)
-    out = projector().cellwise(lambda u, v, w: nn.functional.dropout(u + v + w), frame, block=32)
-    (grad,) = torch.autograd.grad(out.sum(), frame)
-    torch.testing.assert_close((grad * frame).sum(), out.sum())  # true of any linear map
-
-
 def test_backward_keeps_nothing_of_the_cells_size():
     saved = []
     frame = torch.rand(23, 40, requires_grad=True)
@@ -95,14 +88,6 @@ def test_backward_keeps_nothing_of_the_cells_size():
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         out = projector().cellwise(lambda u, v, w: (u * v * w).exp(), frame, "amax", block=16)
     assert 0 < sum(ref().nbytes for ref in saved if ref() is not None) < 3 * out.nbytes
-
-
-def test_batch_norm_in_training_is_refused():
-    net, frame = Network(nn.BatchNorm2d(8)), torch.randn(3, 2, 23, 4)
-    for fn in (net, lambda u, v, w: net(u, v, w)):
-        with pytest.raises(wl.InputError, match="batch norm"):
-            projector().cellwise(fn, frame)
-    assert projector().cellwise(net.eval(), frame).shape == (3, 1, 23, 4)
 
 
 def test_a_function_that_drops_cells_is_refused():

@@ -1,34 +1,32 @@
-import logging
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
 from tests.projection import oracle
-from wirelap.projection.cellwise import blocks, compact
-from wirelap.projection.cellwise.fusing import attempt
-from wirelap.projection.cellwise.fusing.attempt import fuse
+from wirelap.projection.cellwise import NotFusedWarning, fusing
+from wirelap.projection.cellwise.fusing import rules
+from wirelap.projection.cellwise.recording import Recording
+from wirelap.projection.cellwise.tape import Remembered
 
 INDEX = oracle.random_index()
 
 
 @pytest.fixture(autouse=True)
-def any_size(monkeypatch, caplog):
-    monkeypatch.setattr(compact, "FUSE_CELLS", 2)
-    monkeypatch.setattr(compact, "FUSE_ELEMENTS", {"cpu": 1, "cuda": 1})
-    monkeypatch.setattr(blocks, "FUSED_GPU_BLOCK", 4096)
-    monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
-    monkeypatch.setattr(blocks, "FUSED_CELLS", 1)
-    caplog.set_level(logging.INFO, "wirelap")
+def seeded(any_size):
     torch.manual_seed(0)
+
+
+def fuse(fn, examples, dim):
+    recording = Recording(fn, [x.detach().clone() for x in examples], [False] * 3)
+    return fusing.fuse(recording, examples, dim, fn)
 
 
 @pytest.fixture
@@ -43,16 +41,19 @@ def on_both(test):
     return pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)(test)
 
 
-# The interpreter is slow, and rounds to bfloat16 wrongly.
-on_each_device = on_both if torch.cuda.is_available() else lambda test: test
+def on_each_device(test):
+    """CUDA only on a real GPU: the interpreter rounds to 16 bits wrongly, and is slow."""
+    test = pytest.mark.usefixtures("there")(test)
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    return pytest.mark.parametrize("device", devices, indirect=True)(test)
 
 
 def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", tolerance=1e-12):
-    """Check values and gradients against plain indexing; return whether `fn` was fused."""
-    calls = []
+    """Check values and gradients against plain indexing. It raises if `fn` is not fused."""
+    cells = []
 
     def counted(*args):
-        calls.append(None)
+        cells.append(args[0].shape[dim])
         return fn(*args)
 
     index = INDEX.to(frame.device)
@@ -74,7 +75,12 @@ def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", toler
     for a, e in zip(actual, expected, strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
         assert (a - e).double().norm() <= tolerance * max(e.double().norm(), 1)
-    return len(calls) == 1
+    return cells[-1] < 4  # A block has more cells than any trial.
+
+
+def left_to_torch(reason, fn, *args, **options):
+    with pytest.warns(NotFusedWarning, match=reason):
+        return not compare(fn, *args, **options)
 
 
 def doubles(*shape):
@@ -108,24 +114,24 @@ def stacked(*layers):
     ],
     ids=lambda layer: type(layer).__name__,
 )
-@on_each_device
-def test_layers(middle, caplog):
+@on_both
+def test_layers(middle, device):
     fn, parameters = stacked(nn.Linear(3, 4), middle, nn.Linear(4, 1))
-    assert compare(fn, doubles(23, 5), parameters), caplog.text
+    assert compare(fn, doubles(23, 5 if device == "cpu" else 1), parameters)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
 @on_each_device
-def test_convolutions_of_features_in_both_layouts(dim, reduce, caplog):
+def test_convolutions_of_features_in_both_layouts(dim, reduce):
     layers = nn.Conv2d(6, 4, 1), nn.BatchNorm2d(4).eval(), nn.Tanh(), nn.Conv2d(4, 3, 1)
     net = nn.Sequential(*layers).double()
     frame = doubles(3, 2, 23, 5).movedim(-2, dim)
     fused = compare(lambda *x: net(torch.cat(x, 1)), frame, net.parameters(), None, dim, reduce)
-    assert fused, caplog.text
+    assert fused
 
 
 @on_both
-def test_features_last_with_an_embedding_of_the_cells(caplog):
+def test_features_last_with_an_embedding_of_the_cells():
     first, second = nn.Linear(2, 3).double(), nn.Linear(9, 2).double()
 
     def fn(u, v, w, embedding):
@@ -134,7 +140,7 @@ def test_features_last_with_an_embedding_of_the_cells(caplog):
 
     parameters = [*first.parameters(), *second.parameters()]
     embedding = doubles(150, 2).requires_grad_()
-    assert compare(fn, doubles(4, 23, 2), parameters, embedding), caplog.text
+    assert compare(fn, doubles(4, 23, 2), parameters, embedding)
 
 
 class Sign(torch.autograd.Function):
@@ -174,12 +180,13 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-@on_each_device
-def test_formulas(name, caplog):
-    frame = doubles(2, 23, 20)
-    assert compare(FORMULAS[name], frame, [SCALE]) == (frame.is_cpu or name != "own backward"), (
-        caplog.text
-    )
+@on_both
+def test_formulas(name, device):
+    frame = doubles(2, 23, 20) if device == "cpu" else doubles(23, 1)
+    if name == "own backward" and not frame.is_cpu:
+        assert left_to_torch("custom Function", FORMULAS[name], frame, [SCALE])
+    else:
+        assert compare(FORMULAS[name], frame, [SCALE])
 
 
 class ThroughPointers(torch.autograd.Function):
@@ -197,27 +204,38 @@ class ThroughPointers(torch.autograd.Function):
 GAIN = torch.ones(20, dtype=torch.float64, requires_grad=True)
 kept = []
 BY_TORCH = {
-    "sum over ticks": lambda u, v, w: u * v.sum((0, -1), keepdim=True),
-    "shift": lambda u, v, w: u.roll(1, -1) * v.flip(0),
-    "gain by tick and sample": lambda u, v, w: u * GAIN * GAIN[:2, None, None],
-    "numpy": lambda u, v, w: u * torch.from_numpy(v.detach().numpy() > 1.5),
-    "hidden backward": lambda u, v, w: ThroughPointers.apply(u) * v,
-    "branch": lambda u, v, w: u * v if (w < 100).all() else u,
+    "mixes ticks.*aten.mul": lambda u, v, w: u * v.sum((0, -1), keepdim=True),
+    "mixes ticks": lambda u, v, w: u.roll(1, -1) * v.flip(0),
+    "ticks or samples differently": lambda u, v, w: u * GAIN * GAIN[:2, None, None],
+    "samples differently": lambda u, v, w: u * torch.from_numpy(v.detach().numpy() > 1.5),
+    "more than its operators show": lambda u, v, w: ThroughPointers.apply(u) * v,
+    "aten.all|aten.any": lambda u, v, w: u * v if (w < 100).all() else u,
     "torch.func": lambda u, v, w: torch.func.grad(lambda x: x.square().sum())(u) * v,
-    "no rule": lambda u, v, w: (u * v).sin(),
-    "integers": lambda u, v, w: u * (3 * v).long(),
+    "no rule.*aten.lgamma": lambda u, v, w: (u * v).lgamma(),
+    "empty": lambda u, v, w: u + v[..., :0].sum(-1, keepdim=True),
+    "torch.int64": lambda u, v, w: u * (3 * v).long(),
     "keeps a tensor": lambda u, v, w: kept.append(u.detach()) or u * v,
+    "random numbers.*aten.rand_like": lambda u, v, w: u + 0 * torch.rand_like(v),
+    "random numbers.*aten.rand": lambda u, v, w: u + 0 * torch.rand(()),
 }
 
 
-@pytest.mark.parametrize("name", BY_TORCH)
-def test_what_cannot_be_fused_is_run_by_torch(name, caplog):
-    assert not compare(BY_TORCH[name], doubles(2, 23, 20), [GAIN])
-    assert "does not fuse" in caplog.text
+@pytest.mark.parametrize("reason", BY_TORCH)
+def test_what_cannot_be_fused_is_run_by_torch_with_one_warning(reason):
+    assert left_to_torch(reason, BY_TORCH[reason], doubles(2, 23, 20), [GAIN])
+    assert not compare(BY_TORCH[reason], doubles(2, 23, 20), [GAIN])
 
 
-def test_where_there_is_one_check_zeros_do_not_pass_it(monkeypatch, caplog):
-    monkeypatch.setattr(attempt, "CHECKED_ALWAYS", ())
+def test_a_fault_in_fusing_is_not_swallowed(monkeypatch):
+    monkeypatch.setitem(rules.RULES, "lgamma", lambda x: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        compare(lambda u, v, w: u.lgamma() * 1.234, doubles(23, 5))
+
+
+def test_where_there_is_one_check_zeros_do_not_pass_it(monkeypatch):
+    monkeypatch.setattr(fusing, "CHECKED_ALWAYS", ())
+
+    warnings.simplefilter("ignore", NotFusedWarning)
 
     def cubing(u, v, w):  # as a compiled extension would
         out = torch.zeros_like(u)
@@ -228,11 +246,11 @@ def test_where_there_is_one_check_zeros_do_not_pass_it(monkeypatch, caplog):
     for gain in (0.0, 1.0):
         assert not compare(cubing, gain * doubles(23, 5))
         assert not compare(lambda u, v, w, g=gain: ThroughPointers.apply(u) * g + v, doubles(23, 5))
-        assert compare(FORMULAS["step"], gain * doubles(23, 5), [SCALE]), caplog.text
+        assert compare(FORMULAS["step"], gain * doubles(23, 5), [SCALE])
 
 
-def test_a_short_axis_may_be_mixed_freely(caplog):
-    assert compare(lambda u, v, w: (u * v.flip(-1)).softmax(-1) * w, doubles(23, 3)), caplog.text
+def test_a_short_axis_may_be_mixed_freely():
+    assert compare(lambda u, v, w: (u * v.flip(-1)).softmax(-1) * w, doubles(23, 3))
 
 
 def test_a_closure_over_a_tensor_with_a_history():
@@ -240,23 +258,13 @@ def test_a_closure_over_a_tensor_with_a_history():
     width, calls = SCALE.exp(), []
 
     def fn(u, v, w):
-        calls.append(None)
+        calls.append(len(u))
         return (u * v * SCALE / width).tanh()
 
     (ours,) = torch.autograd.grad(proj.cellwise(fn, frame).sum(), SCALE, retain_graph=True)
-    assert len(calls) < 5  # the blocks are more
+    assert max(calls) < 150 and calls[-1] < 4
     plain = oracle.scatter(INDEX, 23, fn(*oracle.gather(INDEX, frame)))
     torch.testing.assert_close(ours, torch.autograd.grad(plain.sum(), SCALE)[0])
-
-
-def test_random_numbers_are_not_frozen():
-    examples = [torch.ones(2, 3)] * 3
-    assert fuse(lambda u, v, w: u + torch.rand(()), examples, -2) is None
-    assert fuse(lambda u, v, w: functional.dropout(u), examples, -2) is None
-    noise = np.random.default_rng(0).random
-    assert (
-        fuse(lambda u, v, w: u + torch.from_numpy(noise((2, 1), np.float32)), examples, -2) is None
-    )
 
 
 @on_both
@@ -268,25 +276,25 @@ def test_new_values_of_parameters_and_closures_are_used():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @on_each_device
-def test_narrow_types(dtype, caplog):
+def test_narrow_types(dtype):
     net = nn.Sequential(nn.Linear(3, 4), nn.SiLU(), nn.Linear(4, 1)).to(dtype)
 
     def fn(*planes):
         return net(torch.stack(planes, -1))[..., 0]
 
     frame, tolerance = torch.randn(23, 5, dtype=dtype), 30 * torch.finfo(dtype).eps
-    assert compare(fn, frame, net.parameters(), tolerance=tolerance), caplog.text
+    assert compare(fn, frame, net.parameters(), tolerance=tolerance)
 
 
 @on_each_device
-def test_autocast_and_casts_round_as_torch_does(caplog):
+def test_autocast_and_casts_round_as_torch_does():
     net = nn.Linear(3, 1)
 
     def fn(*planes):
         return net(torch.stack(planes, -1))[..., 0]
 
     with torch.autocast(torch.get_default_device().type, torch.bfloat16):
-        assert compare(fn, torch.randn(23, 5), net.parameters(), tolerance=0.02), caplog.text
+        assert compare(fn, torch.randn(23, 5), net.parameters(), tolerance=0.02)
     planes = [100 * torch.randn(50, 3)] * 3
     fused = fuse(lambda u, v, w: u.half().float() - v.bfloat16(), [x[:2] for x in planes], -2)
     assert torch.equal(
@@ -294,7 +302,7 @@ def test_autocast_and_casts_round_as_torch_does(caplog):
     )
 
 
-def test_inside_a_checkpoint_and_in_inference_mode(caplog):
+def test_inside_a_checkpoint_and_in_inference_mode():
     fn, _ = stacked(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1))
     proj, frame = wl.Projector.from_cells_chans(INDEX, 23), doubles(23, 5).requires_grad_()
     plain = proj.cellwise(fn, frame, block=32)
@@ -302,7 +310,6 @@ def test_inside_a_checkpoint_and_in_inference_mode(caplog):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), frame) for y in (out, plain)))
     with torch.inference_mode():
         torch.testing.assert_close(proj.cellwise(fn, frame.clone()), plain)
-    assert not caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -346,10 +353,18 @@ def evaluated(expression, planes):
     return expression[0](*(evaluated(inner, planes) for inner in expression[1:]))
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(EXPRESSIONS)
-def test_any_expression_is_right_whether_or_not_it_is_fused(expression):
-    compare(lambda *x: evaluated(expression, x) * x[0], doubles(2, 2, 23, 3), [SCALE, GAIN])
+def test_any_expression_is_right_whether_or_not_it_is_fused():
+    warnings.simplefilter("ignore", NotFusedWarning)
+    fused = []
+
+    @settings(max_examples=25, deadline=None, derandomize=True)
+    @given(EXPRESSIONS)
+    def check(expression):
+        frame = doubles(2, 2, 23, 3)
+        fused.append(compare(lambda *x: evaluated(expression, x) * x[0], frame, [SCALE, GAIN]))
+
+    check()
+    assert sum(fused) > len(fused) / 2
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
@@ -359,20 +374,20 @@ def test_cell_features_keep_their_precision(dtype):
     def fn(u, v, w, number):
         return u * (number > 2**30 + 70)
 
-    assert not compare(fn, torch.randn(23, 5), (), features, tolerance=1e-5)
+    assert left_to_torch(str(dtype), fn, torch.randn(23, 5), (), features, tolerance=1e-5)
 
 
-def test_a_layer_shared_by_the_planes_with_an_unused_output(caplog):
+def test_a_layer_shared_by_the_planes_with_an_unused_output():
     layer = nn.Linear(1, 2).double()
 
     def fn(*planes):
         return layer(torch.stack(planes, -1)[..., None])[..., 0].tanh().sum(-1)
 
-    assert compare(fn, doubles(23, 40), layer.parameters()), caplog.text
+    assert compare(fn, doubles(23, 40), layer.parameters())
 
 
 def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
-    monkeypatch.setattr(attempt, "_known", {})
+    monkeypatch.setattr(fusing, "_translations", known := Remembered())
     table, other = doubles(4), doubles(4)
     for gain, shift, scale, count in [
         (table[0], table[1], 2.0, 1),
@@ -382,26 +397,24 @@ def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
         (table[0], table[1], 2.001, 4),
     ]:
         assert compare(lambda u, v, w: (u * gain + shift) * scale, doubles(23, 5))  # noqa: B023
-        assert len(attempt._known) == count
+        assert len(known._values) == count
 
 
-def test_new_running_statistics_are_used():
+def test_new_running_statistics_are_used_with_the_same_translation(monkeypatch):
     norm = nn.BatchNorm2d(2).double().eval()
     for _ in range(2):
         norm.running_var *= 1.001
         assert compare(lambda u, v, w: norm(u * v), doubles(3, 2, 23, 5), norm.parameters())
+        monkeypatch.setattr(fusing, "translated", None)
 
 
 def test_a_long_axis_is_not_taken_for_features():
-    assert not compare(lambda u, v, w: (u * v).softmax(-1), doubles(23, 40))
+    assert left_to_torch("softmax", lambda u, v, w: (u * v).softmax(-1), doubles(23, 40))
 
 
 def test_overwriting_a_saved_tensor_raises_as_in_torch():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         compare(lambda u, v, w: u.sigmoid().mul_(v), doubles(23, 5))
-    assert (
-        fuse(lambda u, v, w: u.sigmoid().mul_(v), [doubles(2, 3).requires_grad_()] * 3, -2) is None
-    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -427,17 +440,17 @@ def test_long_sums_keep_their_precision():
     bias, x = torch.zeros((), requires_grad=True), torch.ones(2**21, 1)
     fused = fuse(lambda u, v, w: u + bias, [x[:2]] * 3, -2)
     fused(*[fused.source.arranged(x)] * 3).backward(0.1 * x)
-    assert bias.grad.item() == pytest.approx(0.1 * len(x), rel=2e-6)
+    assert fused.parameters[bias].grad.item() == pytest.approx(0.1 * len(x), rel=2e-6)
 
 
-def test_a_probe_leaves_its_surroundings_as_they_were(caplog):
+def test_a_probe_leaves_its_surroundings_as_they_were():
     layer, examples = nn.Linear(1, 1), [torch.ones(2, 3)] * 3
 
     def fn(u, v, w):
         return layer(u[..., None])[..., 0]
 
     with torch.autocast("cpu"):
-        assert fuse(fn, examples, -2) and fuse(fn, examples, -2), caplog.text
+        assert fuse(fn, examples, -2) and fuse(fn, examples, -2)
     compilations = []
     compiled = torch.compile(
         torch.sin, backend=lambda graph, _: compilations.append(graph) or graph
@@ -471,4 +484,4 @@ def test_sums_take_each_column_once(columns, monkeypatch):
     gain, x = torch.ones((), requires_grad=True), torch.arange(1.0, columns + 1)[:, None]
     fused = fuse(lambda u, v, w: gain * u * (u / v), [x[:2]] * 3, -2)  # which is NaN on padding
     fused(*[fused.source.arranged(x)] * 3).sum().backward()
-    assert gain.grad == x.sum()
+    assert fused.parameters[gain].grad == x.sum()

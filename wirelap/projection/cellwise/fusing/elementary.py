@@ -1,4 +1,8 @@
-"""Elementary functions as steps. A compiler would call the C library for one lane at a time."""
+"""exp, log, tanh and the like, as polynomials in the steps that every backend has.
+
+Left to the C library, they would be computed for one number at a time, not for a whole vector
+register. `rules.py` uses them; they agree with torch's to a few units in the last place.
+"""
 
 from collections.abc import Iterable
 from functools import cache

@@ -1,0 +1,128 @@
+"""`cellwise` outside any tracer: try `fn` on two cells, check it, and choose how to run it.
+
+| `fn`                                     | Forward           | Backward               |
+| ---------------------------------------- | ----------------- | ---------------------- |
+| does the same arithmetic in every column | one fused kernel  | another                |
+| is any other use of torch's operators    | `fn`, on a tape   | the tape               |
+| computes behind their back               | `fn`, in one block | autograd's own tensors |
+"""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wirelap.projection.arguments import Layout
+from wirelap.projection.backends import backend_for
+from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.cellwise import blocks, replay, traced
+from wirelap.projection.cellwise.independence import check_independence, differ, precision_of
+from wirelap.projection.cellwise.job import Job, Outcome
+from wirelap.projection.cellwise.recording import Recorded, Recording, Unrepeatable
+from wirelap.projection.cellwise.tape import Remembered, rerun, tensors_at
+
+# By function and tape, for those that treat cells independently: whether the tape repeats them.
+_repeatable: Remembered[bool] = Remembered()
+_warned: set[str] = set()
+
+
+class NotFusedWarning(UserWarning):
+    """A large `cellwise` is left to torch, which is several times slower than a fused kernel."""
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, NotFusedWarning, stacklevel=7)  # the caller of `cellwise`
+        _warned.add(message)
+
+
+def _large(job: Job) -> bool:
+    cells, least = job.entries.cells, blocks.FUSE_ELEMENTS.get(job.frame.device.type)
+    return least is not None and cells >= blocks.FUSE_CELLS and cells * job.per_cell >= least
+
+
+def _probed(job: Job, examples: list[Tensor]) -> Recording:
+    try:
+        return Recording(job.fn, [x.detach().clone() for x in examples], job.wanted)
+    except (RuntimeError, IndexError) as error:
+        error.add_note(
+            "cellwise calls fn on blocks of any number of cells, here 2. A tensor with an entry "
+            "for each cell must be passed as cell_features, so that it is cut alike."
+        )
+        raise
+
+
+def _repeats(probe: Recording, examples: list[Tensor]) -> bool:
+    """Whether the tape gives the same again. It misses what is done through NumPy or pointers."""
+    if not probe.differentiable:
+        return True
+    tape = probe.tape
+    memory = {number: tape.memory[number] for number in tape.memory.keys() - tape.own}
+    for place, x in zip(tape.arguments, examples, strict=True):
+        memory[place.storage] = x.detach().clone().untyped_storage()
+    rerun(tape.calls, tape.draws, memory)
+    again, first = (sum(tensors_at(probe.places, m), ()) for m in (memory, tape.memory))
+    precision = precision_of(tape, examples[0].device)
+    # Bytes are the scratch space of a library, part of which it leaves unwritten.
+    pairs = [(a, b) for a, b in zip(again, first, strict=True) if a.dtype != torch.uint8]
+    return not any(differ((a * 1.0).real, (b * 1.0).real, precision) for a, b in pairs)
+
+
+def _prepared(job: Job) -> Any:
+    """Check `fn`, and return it fused; or None if torch is to run it."""
+    examples = job.examples(2)
+    probe = _probed(job, examples)
+    try:
+        key = getattr(job.fn, "__code__", type(job.fn)), job.dim, probe.key
+        if (repeatable := _repeatable.get(key)) is None:
+            check_independence(job)
+            repeatable = _repeatable.put(key, _repeats(probe, examples))
+        if not repeatable:
+            raise Unrepeatable("it computes through NumPy or pointers, not with torch's operators")
+        if job.block or not _large(job) or backend_for(job.frame.device).run_steps is None:
+            return None
+        from wirelap.projection.cellwise.fusing import fuse  # which is slow to import
+
+        fused = fuse(probe, examples, job.dim, key[0])
+    finally:
+        # `fn` may have cached what it computed from its parameters, with this graph behind it.
+        varying = probe.release(keep_copies=True)
+    require(all(storage.expired() for storage in varying), "it keeps a tensor")
+    return fused
+
+
+def run(job: Job) -> Outcome:
+    """Reduce all the cells, in the fastest way that gives `fn`'s own result and gradient."""
+    tracked, cells = torch.is_grad_enabled(), job.entries.cells
+    try:
+        try:
+            # In inference mode, a tape would show other operators.
+            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+                fused = _prepared(job)
+        except Unfusable as reason:
+            fused = None
+            _warn_once(
+                f"cellwise leaves its function to torch, which is 5 to 35 times slower than a "
+                f"fused kernel, because {reason}. Pass block= if that is intended."
+            )
+        if fused is not None:
+            frame = fused.source.arranged(job.layout.unfold(job.frame))
+            layout = Layout(frame.shape[:2], frame.shape[3:])
+            block = blocks.fused_length(cells, fused.per_cell, frame.is_cpu)
+            job = replace(job, layout=layout, frame=layout.fold(frame), block=block)
+            return replay.run(job, fused, replay.FUSED_TRIM)
+        elements = blocks.CPU_BLOCK if job.frame.is_cpu else blocks.LARGE_BLOCK
+        block = job.block or blocks.block_length(cells, job.per_cell, elements)
+        fn = Recorded(job.fn, job.wanted)
+        outcome = replay.run(replace(job, block=block), fn, replay.TRIM)
+        del fn.fn  # The graph must not keep its closure, which may keep the graph.
+        return outcome
+    except Unrepeatable as reason:
+        if _large(job):
+            _warn_once(
+                f"cellwise must keep its function's tensors for all the cells until backward, "
+                f"because {reason}. To bound the memory, make that part a torch.library.custom_op."
+            )
+        return traced.run(replace(job, block=cells))

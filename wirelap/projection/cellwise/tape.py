@@ -1,0 +1,283 @@
+"""A tape: the list of the torch operators that a function called, which can be run again.
+
+A tape holds no tensors. It numbers each piece of memory (a *storage*) that an operator touched,
+and notes where in it each tensor lay. So views need no bookkeeping, two blocks of cells that went
+through the same operators have equal tapes, and `rerun` repeats a tape on other memory.
+`recording.py` uses that in backward, and `fusing/` translates a tape into one kernel.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from math import nan
+from threading import RLock
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from wirelap.errors import InputError
+from wirelap.projection.torch_private import OperatorMode, ordinary, signature, tree_leaves
+
+# Taping sets flags of torch's that all threads share.
+_ONE_AT_A_TIME = RLock()
+
+# The storages of a tape, by number.
+Memory = dict[int, UntypedStorage]
+Value = TypeVar("Value")
+
+
+class Remembered(Generic[Value]):
+    """What was worked out about the latest tapes, by their keys."""
+
+    def __init__(self) -> None:
+        self._values: dict[object, Value] = {}
+        self.get = self._values.get
+
+    def put(self, key: object, value: Value) -> Value:
+        with _ONE_AT_A_TIME:
+            if len(self._values) >= 64:
+                del self._values[next(iter(self._values))]
+            return self._values.setdefault(key, value)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in the memory of a tape."""
+
+    storage: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Call(NamedTuple):
+    """One operator. On a tape, its arguments and result have a `Place` for each tensor."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    result: Any
+    computes: bool  # False for a view, and for a question such as `item()`
+    tracked: bool  # whether autograd was on
+
+    def on(self, memory: Memory) -> tuple[Any, dict[str, Any]]:
+        """The arguments, with tensors in that memory."""
+        return tensors_at(self.args, memory), dict(tensors_at(self.kwargs, memory))
+
+
+class Draw(NamedTuple):
+    """The state of a generator, or of a device's default one, before random numbers were drawn."""
+
+    source: torch.Generator | torch.device
+    state: Tensor
+
+    @classmethod
+    def now(cls, source: Any) -> "Draw":
+        if isinstance(source, torch.Generator):
+            return cls(source, source.get_state())
+        if source.type == "cpu":
+            return cls(source, torch.get_rng_state())
+        return cls(source, torch.get_device_module(source).get_rng_state(source))
+
+    def rewind(self) -> None:
+        if isinstance(self.source, torch.Generator):
+            self.source.set_state(self.state)
+        elif self.source.type == "cpu":
+            torch.set_rng_state(self.state)
+        else:
+            torch.get_device_module(self.source).set_rng_state(self.state, self.source)
+
+
+def each_place(function: Callable[[Place], Any], item: Any) -> Any:
+    """Apply a function to each `Place` in nested tuples."""
+    if type(item) is Place:
+        return function(item)
+    return tuple([each_place(function, x) for x in item]) if type(item) is tuple else item
+
+
+def places_in(item: Any) -> list[Place]:
+    found: list[Place] = []
+    each_place(found.append, item)
+    return found
+
+
+def tensors_at(item: Any, memory: Memory) -> Any:
+    """Turn each `Place` in nested tuples back into a tensor."""
+
+    def tensor(place: Place) -> Tensor:
+        storage = memory[place.storage]
+        blank = torch.empty(0, dtype=place.dtype, device=storage.device)
+        return blank.set_(storage, place.offset, place.shape, place.strides)
+
+    return each_place(tensor, item)
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(signature(op).arguments, args, strict=False)) | kwargs
+
+
+class Tape(OperatorMode):
+    """Lists the operators that are called within `with tape.rolling()`.
+
+    A guarded tape refuses an operator, before it runs, that would change a tensor from outside.
+    """
+
+    def __init__(self, arguments: Sequence[Tensor] = (), guarded: bool = True) -> None:
+        super().__init__()
+        self.guarded = guarded
+        self.calls: list[Call] = []
+        self.draws: list[Draw] = []
+        self.memory: Memory = {}
+        self.own: set[int] = set()  # the storages of the arguments, and those that operators made
+        self.varying: set[int] = set()  # of those, all that follow from the arguments or a draw
+        self.outside: dict[Tensor, None] = {}  # tensors from outside that want a gradient
+        self.complete = True  # False once it has met what has no `Place`, such as a sparse tensor
+        self._numbers: dict[UntypedStorage, int] = {}
+        self._views: set[Tensor] = set()  # made on the tape, of memory from outside
+        self._scalars: list[str] = []
+        self._touched: list[tuple[Tensor, int]] = []
+        self.arguments = self.places(arguments)
+        self.own |= self.memory.keys()
+        self.varying |= self.own
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two tapes only if they do the same, given the same values in their memory."""
+        devices = tuple(storage.device for storage in self.memory.values())
+        return self.arguments, tuple(self.calls), tuple(self._scalars), devices
+
+    @contextmanager
+    def rolling(self) -> Iterator[None]:
+        # What the user has compiled runs as it was written, or its operators would not show.
+        compiler = "torch._dynamo" in sys.modules
+        # A cached cast of a weight would tie the graph of one call to that of another.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with (
+                _ONE_AT_A_TIME,
+                torch.compiler.set_stance("force_eager") if compiler else nullcontext(),
+                self,
+            ):
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+    def places(self, item: Any) -> Any:
+        """Turn each tensor in nested lists and tuples into its `Place`."""
+        if isinstance(item, Tensor):
+            return self._place(item)
+        if isinstance(item, list | tuple):
+            return tuple([self.places(x) for x in item])
+        if isinstance(item, int | float | complex):
+            self._scalars.append(repr(item))  # since 0.0 equals -0.0, 0 and False
+            return nan if item != item else item  # A tuple takes this one NaN as equal to itself.
+        if isinstance(item, torch.ScriptObject | UntypedStorage):
+            self.complete = False
+            return None
+        return item
+
+    def _place(self, x: Tensor) -> Place | None:
+        if not ordinary([x]) or x.is_conj() or x.is_nested or x.is_quantized:
+            self.complete = False
+            return None
+        storage = x.untyped_storage()
+        number = self._numbers.setdefault(storage, len(self._numbers))
+        self.memory[number] = storage
+        self._touched.append((x, number))
+        return Place(number, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+
+    def _refuse_state(self, op: Any, named: dict[str, Any]) -> None:
+        name, _, _, written, _ = signature(op)
+        if "batch_norm" in name and named.get("training"):  # which declares no writing
+            written = ("running_mean",)
+        for x in tree_leaves([named.get(argument) for argument in written]):
+            if isinstance(x, Tensor) and (at := self._place(x)) and at.storage not in self.own:
+                raise InputError(
+                    f"fn keeps state: it changes a tensor from outside, of shape {at.shape}, with "
+                    f"{name}. That would happen once for each block of cells. Update the tensor "
+                    "outside cellwise; put a batch norm or a spectral norm in eval mode, or use "
+                    "LayerNorm over the features"
+                )
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call an operator, and note what is needed to draw the same random numbers again."""
+        if signature(op).random:
+            named = by_name(op, args, kwargs)
+            devices = [x.device for x in tree_leaves(args) if isinstance(x, Tensor)]
+            device = named.get("device") or (*devices, torch.device("cpu"))[0]
+            self.draws.append(Draw.now(named.get("generator") or device))
+        return op(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in ("profiler", "higher_order"):
+            self.complete &= op.namespace == "profiler"
+            return op(*args, **kwargs)
+        name, _, _, written, random = signature(op)
+        if self.guarded and (written or "batch_norm" in name):
+            self._refuse_state(op, by_name(op, args, kwargs))
+        result = self.run(op, args, kwargs)
+        if name == "lift_fresh":  # `torch.tensor(...)`: its values come from Python.
+            op, args = torch.ops.aten.clone.default, (result.clone(),)
+
+        inputs: list[tuple[Tensor, int]] = []
+        outputs: list[tuple[Tensor, int]] = []
+        self._touched = inputs
+        given, named = self.places(args), self.places(list(kwargs.items()))
+        self._touched, known = outputs, len(self._numbers)
+        made = self.places(result)
+        computes = bool(written) or len(self._numbers) > known
+        self.calls.append(Call(op, given, named, made, computes, torch.is_grad_enabled()))
+
+        self.own.update(range(known, len(self._numbers)))
+        if random or any(number in self.varying for _, number in inputs):
+            self.varying.update(number for _, number in outputs if number in self.own)
+        for x, number in inputs:
+            if x.requires_grad and number not in self.own and x not in self._views:
+                self.outside[x] = None
+        self._views.update(x for x, n in outputs if n not in self.own and x not in self.outside)
+        self._touched = []
+        return result
+
+
+def _drawn_again(draw: Draw, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    present = Draw.now(draw.source)
+    draw.rewind()
+    try:
+        return op(*args, **kwargs)
+    finally:
+        present.rewind()
+
+
+def rerun(calls: Sequence[Call], draws: Sequence[Draw], memory: Memory) -> None:
+    """Repeat a tape. `memory` has its arguments and what came from outside, and gets the rest."""
+    remaining = iter(draws)
+    devices = {storage.device.type for storage in memory.values()} - {"cpu"}
+    with (
+        torch.enable_grad(),  # Some operators then give more results, for their backward.
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(next(iter(devices), "cpu"), enabled=False),
+    ):
+        for call in calls:
+            draw = next(remaining) if signature(call.op).random else None
+            if call.computes:
+                args, kwargs = call.on(memory)
+                made = (
+                    _drawn_again(draw, call.op, args, kwargs) if draw else call.op(*args, **kwargs)
+                )
+                _store(call.op, call.result, made, memory)
+
+
+def _store(op: Any, place: Any, made: Any, memory: Memory) -> None:
+    if type(place) is tuple:
+        for one, tensor in zip(place, made, strict=True):
+            _store(op, one, tensor, memory)
+    elif type(place) is Place:
+        memory[place.storage] = made.untyped_storage()
+        if made.numel() and place[1:4] != (made.dtype, made.shape, made.stride()):
+            raise RuntimeError(
+                f"{op} gives another type or layout than it did in the forward pass of cellwise; "
+                "leave torch's global settings, such as its default dtype, alone until backward"
+            )

@@ -9,7 +9,7 @@ from torch import nn
 
 import wirelap as wl
 from tests.projection import oracle
-from wirelap.projection.cellwise import compact
+from wirelap.projection.cellwise import blocks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -74,7 +74,7 @@ def test_a_step_never_waits_for_the_host_and_replays_as_a_graph(proj):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_a_fused_function_never_waits_and_replays_as_a_graph(proj, dtype, monkeypatch, caplog):
-    monkeypatch.setitem(compact.FUSE_ELEMENTS, "cuda", 1)
+    monkeypatch.setitem(blocks.FUSE_ELEMENTS, "cuda", 1)
     caplog.set_level(logging.INFO, "wirelap")
     net = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1)).cuda()
     frame = torch.randn(SIZE, 40, device="cuda", requires_grad=True)

@@ -3,13 +3,21 @@
 The floor is a process that imports torch, Numba and h5py, and decompresses the file to nowhere.
 The commands pause the garbage collector while they import, so the floor is timed that way too.
 
+With --files N, each command takes N copies of the real file. It is set beside the time to
+decompress them, its own start-up, and its work, which is its time on the files decompressed. Then
+two tasks share them, are killed, and resume.
+
+With --anodes N, one event with the real frame on each of N anodes is imaged, for its peak memory.
+
 With --survey, every map and frame command runs on each of N seeded random settings, beside a
 floor that imports the libraries which the command needs and reads its input.
 """
 
 import argparse
+import bz2
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -85,6 +93,73 @@ def prepare(folder, events):
         write_frames(folder / "frames.tar.bz2", (replace(frame, ident=i) for i in range(events)))
 
 
+def many_files(folder, count, commands, device):
+    """Print each command's time on `count` files, beside what its parts take."""
+    with bz2.open(FRAMES) as stream, (folder / "plain.tar").open("wb") as plain:
+        shutil.copyfileobj(stream, plain)
+    for kind, source in (("tar.bz2", FRAMES.resolve()), ("tar", folder / "plain.tar")):
+        for index in range(count):
+            (folder / f"in{index:03}.{kind}").symlink_to(source)
+    # Both take the same time for every file, so a few stand for all.
+    few = min(count, 10)
+    start = time.perf_counter()
+    for _ in range(few):
+        with bz2.open(FRAMES) as stream:
+            while stream.read(2**20):
+                pass
+    decompress = (time.perf_counter() - start) * count / few
+    print(f"| {count} files | Time, s | Decompress, s | Work, s | Start-up, s | Ratio | Peak, MB |")
+    print("|---" * 7 + "|")
+    for name in commands:
+        output = [] if name == "check" else ["-o", "out/{name}.h5"]
+        words = ["-m", "wirelap", name, "map.h5", "--device", device, *output]
+        one = min(run([*words, "plain.tar"], folder)[0] for _ in range(2))
+        work = (run([*words, "plain.tar", "in00?.tar"], folder)[0] - one) / few
+        seconds, memory = run([*words, "in*.tar.bz2"], folder)
+        parts = (decompress, work * count, one - work)
+        columns = " | ".join(f"{value:.1f}" for value in (seconds, *parts))
+        print(f"| `{name}` | {columns} | {seconds / sum(parts):.2f} | {memory:,.0f} |")
+
+
+def killed_tasks(folder, device):
+    """Two tasks share ten files, are killed once three are done, and resume."""
+    command = [sys.executable, "-m", "wirelap", "project", "map.h5", "in00?.tar", "--resume"]
+    command += ["-o", "shared/{name}.h5", "--device", device]
+
+    def start():
+        options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        places = ({"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"} for rank in "01")
+        return [subprocess.Popen(command, env=os.environ | env, **options) for env in places]
+
+    def finished():
+        return len(list(folder.glob("shared/*.h5")))
+
+    tasks = start()
+    while finished() < 3 and any(task.poll() is None for task in tasks):
+        time.sleep(0.02)
+    for task in tasks:
+        task.kill()
+        task.communicate()
+    before = finished()
+    after = sum(task.communicate()[0].count(b"\n") for task in start())
+    print(f"\nTwo tasks wrote {before} outputs before SIGKILL and {after} after, of {finished()}.")
+
+
+def prepare_module(folder, anodes):
+    """Write a detector of ProtoDUNE's anodes in rows, and one event with the real frame on each."""
+    places = (
+        f"{{ ident = {n}, position = [{7300 * (n // 25)}, 0, {2320 * (n % 25)}] }}"
+        for n in range(anodes)
+    )
+    (folder / "module.toml").write_text(f'extends = "protodune-hd"\nanodes = [{", ".join(places)}]')
+    (frame,) = wl.read_frames(FRAMES)
+    ids = frame.channel_ids - frame.channel_ids.min()
+    copies = (
+        replace(frame, channel_ids=ids + n * len(ids), tags=(f"gauss{n}",)) for n in range(anodes)
+    )
+    write_frames(folder / "module.tar.gz", copies)
+
+
 def survey_case(rng, folder, device, preset):
     """Yield (ratio, command, settings, seconds, floor) for each command, on random settings."""
     cells, threads = rng.choice(["overlap", "nearest"]), rng.choice([1, os.cpu_count()])
@@ -136,6 +211,8 @@ def survey(count, seed, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=1, help="copies of the real event")
+    parser.add_argument("--files", type=int, metavar="N", help="time N copies of the real file")
+    parser.add_argument("--anodes", type=int, metavar="N", help="image one event on N anodes")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="run the commands that contain this")
     parser.add_argument("--device", default="cpu")
@@ -153,6 +230,18 @@ def main():
         # In a process of its own, since a child's peak memory starts from its parent's.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(prepare, folder, options.events).result()
+            if options.anodes:
+                pool.submit(prepare_module, folder, options.anodes).result()
+        if options.anodes:
+            words = ["image", "module.toml", "module.tar.gz", "-o", "points.h5"]
+            seconds, memory = run(["-m", "wirelap", *words, "--device", options.device], folder)
+            print(f"One event on {options.anodes} anodes: {seconds:.0f} s, {memory:,.0f} MB")
+            return
+        if options.files:
+            names = [name for name in ("check", "project", "image") if options.only in name]
+            many_files(folder, options.files, names, options.device)
+            killed_tasks(folder, options.device)
+            return
         frames = FRAMES.resolve() if options.events == 1 else folder / "frames.tar.bz2"
         jobs = {"start up and decompress": ["-c", FLOOR, frames]}
         jobs["the same, with no garbage collection"] = ["-c", NO_COLLECTION, frames]

@@ -1,4 +1,7 @@
-"""Importing torch takes most of a short command's time."""
+"""Importing torch with the garbage collector paused, for the commands on frames.
+
+The import is most of a command on one file, and this takes about a quarter off such a command.
+"""
 
 import atexit
 import gc
@@ -26,5 +29,6 @@ def importing_torch() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.freeze)
+        # Triton's bindings report every object that is still frozen at exit as a leak.
+        atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
         sys.setswitchinterval(interval)

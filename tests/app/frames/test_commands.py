@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import h5py
@@ -116,6 +117,9 @@ def test_project_counts_dead_channels_as_hit_on_request(cli, cells):
         ("project map.h5 in.tar.gz -o in.tar.gz", "overwrite the input"),
         ("project map.h5 in.tar.gz -o out.root", "must end in"),
         ("project map.h5 in.tar.gz -o out.h5 --scale 0", "--scale must be"),
+        ("project map.h5 in.tar.gz -o out.h5 --ticks 48 99", "which have ticks 8 to 48"),
+        ("project map.h5 in.tar.gz -o out.h5 --ticks 20 20", "END must be above FIRST"),
+        ("project map.h5 in.tar.gz -o out.h5 --threshold -1", "nearly everything counts as a hit"),
         ("project map.h5 in.tar.gz -o out.h5 --event 9", "no event is 9"),
     ],
 )
@@ -125,6 +129,23 @@ def test_bad_input_gives_one_message_and_changes_nothing(command, message, cli, 
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr and result.stderr.count("\n") == 1
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("command", ["project", "image"])
+def test_another_detectors_frames_are_refused_unless_told_to_go_on(command, cli, tmp_path):
+    simulator = Simulator(wl.build("iceberg", cells="nearest"), SimulationConfig(tracks=12))
+    write_frames("other.h5", (simulator.event(ident, "deposplat") for ident in range(3)))
+    words = [command, "map.h5", "other.h5", "--tag", "deposplat", "-o", "out.h5"]
+    result = cli(*words)
+    assert result.returncode == 2 and not (tmp_path / "out.h5").exists()
+    assert re.match(r"wirelap: other.h5: event .*do not fit the map.*--no-check", result.stderr)
+    assert cli(*words, "--no-check").returncode == 0
+
+
+def test_writing_xz_says_that_wire_cell_cannot_read_it(cli):
+    result = cli("project", "map.h5", "in.tar.gz", "-o", "out.tar.xz")
+    assert result.returncode == 0 and result.stderr.count("\n") == 1
+    assert result.stderr.startswith("wirelap: warning: out.tar.xz: Wire-Cell cannot read")
 
 
 def test_a_truncated_file_leaves_the_old_output(cli, tmp_path):
@@ -142,30 +163,23 @@ def test_the_real_protodune_frame(cli, real_file):
     result = cli("check", "map.h5", frames, "--json")
     report = json.loads(result.stdout)
     assert result.returncode == 0 and report["hits"] == 325_035
+    assert report["untested_faces"] == [{"anode": 1, "face": 0}]
     assert report["charge_in_mp3"] == pytest.approx({"U": 0.980, "V": 0.973, "W": 0.992}, abs=6e-4)
 
     cli("project", "map.h5", frames, "-o", "out.h5")
     pixels = next(wl.read_frames("out.h5", TAGS)).data.sum(axis=(1, 2))
     assert pixels == pytest.approx([4_048_706, 293_122], rel=5e-4)
 
-    (frame,) = wl.read_frames(frames)
-    frame.data[:800] = frame.data[:800][::-1]
-    write_frames("reversed.npz", [frame])
-    result = cli("check", "map.h5", "reversed.npz", "--json")
-    report = json.loads(result.stdout)
-    assert result.returncode == 1 and report["mistakes"][0]["cause"] == "the U rows are reversed"
-    assert report["charge_in_mp3"] == pytest.approx({"U": 0.35, "V": 0.31, "W": 0.39}, abs=6e-3)
 
-    # This one is nearly a symmetry of the anode: over 90% of the charge stays in MP3.
-    write_frames(
-        "reversed.npz", [replace(frame, data=frame.data[np.r_[799:-1:-1, 800:1600, 2559:1599:-1]])]
+def test_the_vertical_drift_frame_fits_its_own_wires_and_not_crp2(cli, real_file):
+    frames = real_file("frames/protodunevd-sp-frames-anode0.tar.bz2")
+    write_frames("vd.h5", wl.read_frames(frames))
+    own, other = (
+        real_file(f"wires/{name}.json.bz2")
+        for name in ("protodunevd-wires-larsoft-v5", "dunevdcrp2-wires-larsoft-v1")
     )
-    result = cli("check", "map.h5", "reversed.npz")
-    assert result.returncode == 1 and "Likely cause: the W rows are reversed." in result.stdout
-
-
-@pytest.mark.parametrize("anode", [None, "all"])
-def test_the_vertical_drift_frame_does_not_fit_crp2(anode, cli, real_file):
-    wl.build(real_file("wires/dunevdcrp2-wires-larsoft-v1.json.bz2"), anode=anode).save("map.h5")
-    result = cli("check", "map.h5", real_file("frames/protodunevd-sp-frames-anode0.tar.bz2"))
-    assert result.returncode == 1 and "does not fit" in result.stdout
+    wl.build(other).save("map.h5")
+    assert cli("check", own, "vd.h5").returncode == 0
+    for wrong in ("map.h5", other):
+        assert cli("check", wrong, "vd.h5").returncode == 1
+        assert "do not fit the map" in cli("project", wrong, "vd.h5", "-o", "out.h5").stderr

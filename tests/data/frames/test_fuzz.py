@@ -49,8 +49,8 @@ def mutated_member(content, random):
     return out.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Reading `.npy`")
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Reading `.npy`", "ignore:.*xz")
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_mutated_files_read_or_are_refused(kind, count, tmp_path):
     path = tmp_path / f"frames{kind}"

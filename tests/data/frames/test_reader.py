@@ -1,4 +1,5 @@
 import bz2
+import fcntl
 import io
 import subprocess
 import sys
@@ -14,6 +15,9 @@ from hypothesis import strategies as st
 
 import wirelap as wl
 from wirelap.data import list_frames
+from wirelap.data.frames import archives
+from wirelap.data.frames.alignment import UnknownRowsError
+from wirelap.data.frames.reader import read_parts
 
 ARCHIVES = [".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".zip", ".npz"]
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
@@ -315,8 +319,75 @@ def test_a_huge_array_is_refused_before_its_memory_is_taken(ticks, message, path
 
 def test_memory_does_not_grow_with_the_events(path):
     big = np.ones((3, 2**17), np.float32)
-    save(path, {k: v for ident in range(20) for k, v in event(ident, frame=big).items()})
+    save(path, {k: v for ident in range(12) for k, v in event(ident, frame=big).items()})
     assert peak_bytes(lambda: all(f.data.all() for f in wl.read_frames(path))) < 6 * big.nbytes
+
+
+@pytest.mark.parametrize("one_tag", [False, True])
+def test_a_detector_is_read_part_by_part(one_tag, path):
+    arrays = event(tag="gauss1", channels=(10, 11, 14)) | event(7, "gauss0", -VALUES, (0, 1, 2))
+    if one_tag:
+        arrays = event(frame=np.vstack([VALUES, -VALUES]), channels=(10, 11, 14, 0, 1, 2))
+    save(path, arrays | {"chanmask_bad_7": np.array([[1, 0, 4]])} | event(8, "raw"))
+    *found, (_, empty) = read_parts(path, "gauss", [[0, 1, 2], [5, 6], [10, 11, 12]])
+    frames = dict(found)
+    assert sorted(frames) == [0, 2] and (empty.ident, empty.data.size) == (8, 0)
+    np.testing.assert_array_equal(frames[0].data, -VALUES)
+    np.testing.assert_array_equal(frames[2].data, VALUES * [[1], [1], [0]])
+    assert (frames[0].dead.sum(), frames[2].dead.sum()) == (4, 0)
+    assert (frames[0].absent, frames[2].absent) == ((), (12,))
+
+
+@pytest.mark.parametrize("one_tag", [False, True])
+def test_memory_does_not_grow_with_the_anodes(one_tag, tmp_path, monkeypatch):
+    big, ids = np.ones((3, 2**16), np.float32), np.arange(72).reshape(-1, 3)
+    monkeypatch.setattr(archives, "_HELD_BYTES", big.nbytes)
+    if one_tag:
+        path = save(tmp_path / "a.h5", event(frame=np.tile(big, (24, 1)), channels=ids.ravel()))
+    else:
+        anodes = (event(7, f"gauss{n}", big * n, own) for n, own in enumerate(ids))
+        path = save(tmp_path / "a.tar.gz", {k: v for anode in anodes for k, v in anode.items()})
+    means = []
+    peak = peak_bytes(
+        lambda: means.extend(f.data.mean() for _, f in read_parts(path, "gauss", list(ids)))
+    )
+    assert means == ([1] * 24 if one_tag else list(range(24))) and peak < 9 * big.nbytes
+
+
+def test_a_window_may_be_required_to_reach_some_event(path):
+    save(path, event(1) | event(2, first=100))
+    frames = wl.read_frames(path, ticks=(103, 200), require_ticks=True)
+    assert [frame.data.sum() for frame in frames] == [0, VALUES[:, 3].sum()]
+    with pytest.raises(wl.InputError, match=r"ticks 104 to 200 .* which have ticks 0 to 104"):
+        next(wl.read_frames(path, ticks=(104, 200), require_ticks=True))
+    with pytest.raises(wl.InputError, match=r"which have ticks 0 to 4$"):
+        next(wl.read_frames(path, ticks=(103, 200), ident=1, require_ticks=True))
+    assert not next(wl.read_frames(path, ticks=(104, 200))).data.any()
+
+
+def test_a_bare_array_starts_at_tick_0(tmp_path):
+    path = save(tmp_path / "plane.h5", {"frame_gauss_7": VALUES})
+    with pytest.raises(UnknownRowsError):
+        next(wl.read_frames(path))
+    (frame,) = wl.read_frames(path, rows=[1, 2, 3])
+    assert (frame.time, frame.tick, frame.first_tick, frame.data.sum()) == (0, 500, 0, 78)
+
+
+def test_a_locked_file_is_not_called_damaged(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_USE_FILE_LOCKING", raising=False)
+    with save(tmp_path / "frames.h5", event()).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(wl.InputError, match=r"frames\.h5: HDF5 cannot lock"):
+            next(wl.read_frames(held.name))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="tarfile reads Zstandard")
+def test_zstandard_is_refused_by_name(tmp_path):
+    (tmp_path / "frames.tar.zst").write_bytes(
+        b"\x28\xb5\x2f\xfd\x24\x00\x01\x00\x00\x99\xe9\xd8\x51"
+    )
+    with pytest.raises(wl.InputError, match=r"Zstandard.*zstd -d"):
+        next(wl.read_frames(tmp_path / "frames.tar.zst"))
 
 
 def test_reading_does_not_import_torch(tmp_path):

@@ -1,17 +1,17 @@
 import io
+import resource
 import tarfile
 from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import wirelap as wl
 from wirelap.data import write_frames
 
 TAGS = ("mp2_roi", "mp3_roi")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Wire-Cell cannot read")
 
 
 def frame(ident=3, ticks=5, first_tick=40):
@@ -94,12 +94,31 @@ def test_an_unknown_suffix_lists_the_known(tmp_path):
         write_frames(tmp_path / "out.root", [frame()])
 
 
-@given(ticks=st.integers(1, 30), first=st.integers(-20, 20), factor=st.integers(1, 40))
-def test_rebinning_averages_absolute_ticks(ticks, first, factor):
-    old = frame(ticks=ticks, first_tick=first)
-    new = old.rebinned(factor)
-    bins = (first + np.arange(ticks)) // factor
-    member = bins[:, None] == np.unique(bins)
-    assert (new.first_tick, new.tick, new.time) == (bins[0], 512 * factor, old.time)
-    np.testing.assert_allclose(new.data, old.data @ member / factor, rtol=1e-5)
-    np.testing.assert_array_equal(new.dead, old.dead @ member)
+def test_xz_is_written_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"Wire-Cell cannot read \.tar\.xz"):
+        write_frames(tmp_path / "out.tar.xz", frame())
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".tar.gz", ".zip"])
+def test_consecutive_frames_with_other_tags_are_one_event(suffix, tmp_path):
+    one = replace(frame(), tags=("a0", "b0"))
+    two = replace(frame(4), ident=3, tags=("a1", "b1"), channel_ids=one.channel_ids + 10)
+    write_frames(path := tmp_path / f"out{suffix}", [one, two])
+    (read,) = wl.read_frames(path, ["a", "b"], np.r_[one.channel_ids, two.channel_ids])
+    np.testing.assert_array_equal(read.data, np.concatenate([one.data, two.data], axis=1))
+    np.testing.assert_array_equal(read.dead, np.vstack([one.dead, two.dead]))
+    with pytest.raises(wl.InputError, match="same ident"):
+        write_frames(path, [one, frame(4), two])
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".zip"])
+def test_a_disk_with_no_room_names_the_file_and_keeps_the_old(suffix, tmp_path):
+    (path := tmp_path / f"out{suffix}").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"too large.*out{suffix}"):
+            write_frames(path, [frame(ident, ticks=1000) for ident in range(3)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]

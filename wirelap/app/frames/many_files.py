@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -110,12 +111,19 @@ def _list_jobs(
             raise InputError(f"{job.output}: {other} and {job.path} would both be written there")
         # Another task, or a resumed run, would then find other inputs than this one did.
         for pattern in patterns:
-            if job.output.absolute().match(str(Path(pattern).absolute())):
+            if _matches(job.output, pattern):
                 raise InputError(
                     f"{job.output}: the output would match the inputs {pattern}; "
                     "write it to another folder"
                 )
     return jobs
+
+
+def _matches(path: Path, pattern: str) -> bool:
+    name, pattern = os.path.abspath(path), os.path.abspath(pattern)  # noqa: PTH100
+    if "**" in pattern:  # any number of folders, which `Path.match` does not know
+        return fnmatch(name, pattern.replace(f"**{os.sep}", "*"))
+    return Path(name).match(pattern)
 
 
 def _name(path: Path) -> str:
@@ -178,7 +186,7 @@ def _run(
             try:
                 with progress(f"File {number} of {len(jobs)}", show_progress) as advance:
                     text = work(job, items(reader, advance))
-            except (InputError, OSError) as error:
+            except (InputError, OSError, MemoryError) as error:
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise  # Every other file would fail too.
                 message = complaint(error)

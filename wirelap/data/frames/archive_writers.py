@@ -1,4 +1,4 @@
-"""Writing the archives that `frame_archives` reads."""
+"""Writing events as the `.npy` members of a tar or zip archive, which `archives` reads."""
 
 import io
 import tarfile

@@ -1,4 +1,7 @@
-"""What every frame format has in common: events that hold named arrays."""
+"""`Event`: the named arrays of one event, as each format gives them to `reader`.
+
+The limits and the errors that all formats share are here too.
+"""
 
 import lzma
 import math

@@ -1,17 +1,13 @@
-"""Frames as `/<ident>/<kind>_<tag>` datasets of an HDF5 file."""
+"""Reading and writing events as the datasets `/<ident>/<kind>_<tag>` of an HDF5 file."""
 
 import re
-import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from wirelap.data.frames.events import (
     IDENT_PATTERN,
@@ -25,7 +21,6 @@ from wirelap.errors import InputError
 from wirelap.hdf5 import create_hdf5, open_hdf5
 
 _CHUNK = (256, 256)
-_THREADS = 4
 # Wire-Cell's layout leaves a square frame ambiguous. This attribute is a number, since libhdf5 can
 # loop forever on a damaged variable-length string.
 _CHANNELS_FIRST = "channels_first"
@@ -68,28 +63,9 @@ def write_hdf5(path: Path, events: NamedArrays) -> None:
             group = file[str(ident)] if str(ident) in file else file.create_group(str(ident))
             group.attrs[_CHANNELS_FIRST] = 1
             for (kind, tag), array in arrays.items():
+                options: dict[str, Any] = {}
                 # Noise takes seconds to compress, and shrinks by under a tenth.
                 if kind == "frame" and 2 * np.count_nonzero(array) < array.size:
-                    _write_compressed(group, f"{kind}_{tag}", array)
-                else:
-                    group[f"{kind}_{tag}"] = array
-
-
-def _write_compressed(group: Any, name: str, frame: NDArray[Any]) -> None:
-    """libhdf5 would compress on one thread, and store the chunks that hold only zeros too."""
-    rows, ticks = chunks = tuple(map(min, _CHUNK, frame.shape))
-    dataset = group.create_dataset(
-        name, frame.shape, frame.dtype, chunks=chunks, compression="gzip", compression_opts=1
-    )
-
-    def compressed(corner: tuple[int, int]) -> bytes | None:
-        part = frame[corner[0] : corner[0] + rows, corner[1] : corner[1] + ticks]
-        chunk = np.zeros(chunks, frame.dtype)
-        chunk[: len(part), : part.shape[1]] = part
-        return zlib.compress(chunk.data, 1) if chunk.any() else None
-
-    corners = list(product(range(0, len(frame), rows), range(0, frame.shape[1], ticks)))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for corner, content in zip(corners, pool.map(compressed, corners), strict=True):
-            if content is not None:
-                dataset.id.write_direct_chunk(corner, content)
+                    chunks = tuple(map(min, _CHUNK, array.shape))
+                    options = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
+                group.create_dataset(f"{kind}_{tag}", data=array, **options)

@@ -1,4 +1,4 @@
-"""Writing frames in Wire-Cell's layouts."""
+"""Writing `Frame`s as Wire-Cell's named arrays, in the format that a file's name ends in."""
 
 import os
 import re

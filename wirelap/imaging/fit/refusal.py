@@ -109,12 +109,12 @@ class FitTest:
     def _absent_plane(self, cells: CellMap, frame: Frame) -> str | None:
         # A file may list only the channels that have a trace, and W alone sees steep tracks.
         if (self._sums.slices / [1, 1, 4]).max() >= _ENOUGH_SLICES:
-            for plane in np.flatnonzero(self._sums.peaks == 0):
+            for plane in np.flatnonzero(self._sums.peaks < 0.01 * self._sums.peaks.max()):
                 ids = cells.channel_ids[cells.planes == plane]
                 if 2 * (lacking := np.isin(ids, frame.absent).sum()) > len(ids):
                     return (
-                        f"they hold tracks, but nothing on {'UVW'[plane]}, and lack {lacking:,} of "
-                        f"that plane's {len(ids):,} channels ({ids.min()} to {ids.max()})"
+                        f"they hold tracks, but next to nothing on {'UVW'[plane]}, and lack "
+                        f"{lacking:,} of its {len(ids):,} channels ({ids.min()} to {ids.max()})"
                     )
         return None
 
@@ -153,11 +153,13 @@ def _sliced(cells: CellMap, frame: Frame) -> tuple[Floats, Bools]:
     sample = np.sort(np.nan_to_num(frame.data[:, :: max(ticks // 32, 1)]), axis=1)
     baseline = sample[:, sample.shape[1] // 2, None]
     slices = frame.data[:, : ticks - ticks % length].reshape(len(sample), -1, length)
+    listed = ~np.isin(cells.channel_ids, frame.absent)
     with np.errstate(invalid="ignore", over="ignore"):
         peaks = reduce(np.maximum, slices.transpose(2, 0, 1)) - baseline
         sizes = np.abs(sample - baseline)
         # Signals are sparse, so the median size of a plane's samples is 0.6745 of its noise.
-        noise = np.array([np.median(sizes[cells.planes == k]) / 0.6745 for k in range(3)])
+        planes = (sizes[listed & (cells.planes == k)] for k in range(3))
+        noise = np.array([np.median(own) / 0.6745 if own.size else 0 for own in planes])
     dead = frame.dead[:, ::length][:, : peaks.shape[1]] | cells.dead[:, None]
     hit = (peaks > _NOISE_SIGMAS * noise[cells.planes, None]) & np.isfinite(peaks) & ~dead
     return np.where(hit, peaks, 0), dead

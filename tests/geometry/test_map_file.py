@@ -1,3 +1,4 @@
+import pickle
 import signal
 import subprocess
 import sys
@@ -90,3 +91,9 @@ def test_a_killed_write_leaves_the_old_map(saved):
     )
     assert subprocess.run([sys.executable, "-c", script, saved]).returncode == -signal.SIGKILL
     assert saved.read_bytes() == old
+
+
+def test_a_config_pickled_by_the_first_release_is_whole():
+    config = wl.build("toy").config
+    del config.__dict__["stacked"]
+    assert pickle.loads(pickle.dumps(config)) == wl.build("toy").config

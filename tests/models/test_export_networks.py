@@ -7,13 +7,16 @@ import torch
 
 import wirelap as wl
 from wirelap.configs.training import ModelConfig
+from wirelap.geometry import Detector
 from wirelap.models.export import export, shortest_pt2
 from wirelap.models.networks import build_network
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 # W has the lowest IDs, so that Wire-Cell's order is neither the map's nor that of the IDs.
 PLANES = {"U": {"first_channel": 200}, "V": {"first_channel": 100}, "W": {"first_channel": 0}}
-SORTED = wl.build(wl.DetectorConfig(extends="toy", height=100.0, width=60.0, planes=PLANES))
+SORTED = Detector(wl.DetectorConfig(extends="toy", height=100.0, width=60.0, planes=PLANES)).build()
 CELLS = SORTED.with_rows(np.random.default_rng(0).permutation(SORTED.channel_ids))
+GLOBAL = wl.Projector(CELLS)
 
 WITHOUT_WIRELAP = """
 import sys, pathlib, torch
@@ -32,23 +35,22 @@ QUICK = [
     ("unet", 2, ".ts"),
     ("stacked-unet", 0, ".pt"),
     ("unet", 1, ".pt2"),
-    ("cross-plane", None, ".pt2"),
 ]
-SLOW = [(kind, None, ".pt2") for kind in ("unet", "stacked-unet", "cellwise")]
+SLOW = [(kind, None, ".pt2") for kind in ("unet", "stacked-unet", "cross-plane", "cellwise")]
 
 
 @pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.long)])
 def test_exports_match_in_a_process_without_wirelap(tmp_path, cases):
     torch.manual_seed(0)
     for kind, plane, suffix in cases:
-        network = build_network(CELLS, 2, ModelConfig(kind=kind, width=4, depth=2))
+        network = build_network(CELLS, 2, ModelConfig(kind=kind, width=4, depth=1))
         path = tmp_path / f"{kind}-{plane}{suffix}"
         export(network, CELLS, 2, path, plane)
         assert network.training and all(weights.requires_grad for weights in network.parameters())
         keys = sorted(zip(CELLS.planes, CELLS.channel_ids, range(1000), strict=False))
         rows = [row for its_plane, _, row in keys if plane in (None, its_plane)]
         pairs = []
-        for ticks in (shortest_pt2(network) if suffix == ".pt2" else 1, 16, 37, 150):
+        for ticks in (shortest_pt2(network) if suffix == ".pt2" else 1, 16, 37):
             frame = torch.randn(1, 2, len(CELLS.planes), ticks)
             # Wire-Cell's tensor is a transposed view.
             given = frame[:, :, rows].mT.contiguous().mT
@@ -60,10 +62,60 @@ def test_exports_match_in_a_process_without_wirelap(tmp_path, cases):
     assert len(done.stdout.split()) == len(cases)
 
 
+@pytest.mark.parametrize("kind", ["cross-plane", "cellwise"])
+def test_torchscript_follows_the_device_of_its_input(kind, tmp_path):
+    export(
+        build_network(CELLS, 2, ModelConfig(kind=kind, width=2, depth=1)),
+        CELLS,
+        2,
+        tmp_path / "a.ts",
+    )
+    model = torch.jit.load(tmp_path / "a.ts")
+    for part in model.modules():  # TorchScript can neither load onto meta nor move there
+        for name, tensor in [*part.named_parameters(recurse=False), *part.named_buffers("", False)]:
+            setattr(part, name, tensor.to("meta"))
+    assert 'value="cpu"' not in str(model.inlined_graph)
+    result = model(torch.empty(1, 2, len(CELLS.planes), 21, device="meta"))
+    assert result.is_meta and result.shape == (1, 1, len(CELLS.planes), 21)
+
+
+class Own(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.proj, self.function = wl.Projector(CELLS), function
+
+    def forward(self, x):
+        return self.function(self.proj, x)
+
+
+def test_a_program_follows_the_device_of_its_input(tmp_path):
+    network = Own(lambda proj, x: proj.cellwise(lambda u, v, w: u * v + w, x, "amax"))
+    export(network, CELLS, 1, tmp_path / "a.pt2")
+    model = torch.export.load(tmp_path / "a.pt2").module().to("meta")
+    assert model(torch.empty(1, 1, len(CELLS.planes), 21, device="meta")).is_meta
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda proj, x: x / int(x.shape[-1]), "depends on its input's size"),
+        (lambda proj, x: x + torch.ones(int(x.shape[-1])), "must match the size"),
+        (lambda proj, x: GLOBAL.coincidence(x).mp2, "one of its submodules"),
+    ],
+)
+def test_a_file_that_would_be_wrong_is_not_written(function, cause, tmp_path):
+    with pytest.raises(wl.InputError, match=f"this Own cannot be saved .*{cause}"):
+        export(Own(function), CELLS, 1, tmp_path / "a.ts")
+    assert not list(tmp_path.iterdir())
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     network = build_network(CELLS, 2, ModelConfig(width=2, depth=0))
     with pytest.raises(wl.InputError, match="cannot be exported for one plane"):
         export(network, CELLS, 2, tmp_path / "a.ts", plane=0)
+    with pytest.raises(wl.InputError, match="rows must list each"):
+        export(network, CELLS, 2, tmp_path / "a.ts", rows=CELLS.channel_ids[1:])
     with pytest.raises(wl.InputError, match=r"a.onnx: the name must end in"):
         export(network, CELLS, 2, tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())

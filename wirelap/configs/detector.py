@@ -1,6 +1,6 @@
 """A detector as parameters, in mm and degrees. `docs/detectors.md` describes each key."""
 
-from typing import Annotated, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, StrictBool, model_validator
 
@@ -96,6 +96,10 @@ class DetectorConfig(Versioned):
     planes: DetectorPlanes = Field(default_factory=DetectorPlanes)
     anodes: Annotated[tuple[AnodeConfig, ...], Field(min_length=1, max_length=10_000)] | None = None
     dead_channels: tuple[Ident, ...] = ()
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        state["__dict__"].setdefault("stacked", None)  # which a map pickled by 0.1.0 lacks
+        super().__setstate__(state)
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

@@ -11,6 +11,7 @@ would keep the products of all its blocks at once.
 
 from collections.abc import Callable
 from functools import partial
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -23,14 +24,14 @@ from wirelap.projection.plan import Plan
 
 _mapped: Callable[..., Tensor] = torch._higher_order_ops.map
 PIECE = 128  # runs
-BLOCK = 8  # pieces
+BLOCK = 16  # pieces
 
 
 class Pieces(NamedTuple):
     """No buffers: a saved file then holds them only if it uses them."""
 
-    runs: Tensor  # (blocks, 2, BLOCK, PIECE): two table rows a run; -1 pads a channel's last piece
-    owners: Tensor  # (blocks * BLOCK,): each piece's row; `size` for one that only fills a block
+    runs: Tensor  # (outer, inner, 2, BLOCK, PIECE): two table rows a run; -1 pads a piece
+    owners: Tensor  # (outer * inner * BLOCK,): each piece's row; `size` for a filler
     counts: Tensor  # (size, 1): the cells of each row
 
 
@@ -42,22 +43,23 @@ def pieces_of(plan: Plan) -> Pieces:
     lengths = np.diff(starts)
     piece = int(np.clip(lengths.max(initial=0), 1, PIECE))
     each = -(-lengths // piece)
-    owners = np.full(each.sum() // BLOCK * BLOCK + BLOCK, plan.size)
+    inner = isqrt(each.sum() // BLOCK) + 1  # blocks in the inner loop
+    owners = np.full((each.sum() // (inner * BLOCK) + 1) * inner * BLOCK, plan.size)
     owners[: each.sum()] = np.repeat(np.arange(plan.size), each)
     runs = np.full((len(owners), piece, 2), -1, np.int16 if 4 * plan.size < 2**15 else np.int32)
     firsts = piece * (each.cumsum() - each)
     runs.reshape(-1, 2)[np.repeat(firsts - starts[:-1], lengths) + np.arange(len(pairs))] = pairs
-    runs[each.sum() :] = runs[0]  # to fill the last block
+    runs[each.sum() :] = runs[0]  # to fill the last blocks
     # Pieces that start at the same row read nearly the same rows, which then stay in the cache.
     order = np.lexsort((owners, runs[:, 0, 0] // piece))
-    blocks = runs[order].reshape(-1, BLOCK, piece, 2).transpose(0, 3, 1, 2)
+    blocks = runs[order].reshape(-1, inner, BLOCK, piece, 2).transpose(0, 1, 4, 2, 3)
     counts = np.bincount(plan.index.cpu().numpy().ravel(), minlength=plan.size)[:, None]
     parts = (torch.from_numpy(part.copy()) for part in (blocks, owners[order], counts))
     return Pieces(*(part.to(plan.index.device) for part in parts))
 
 
 def coincidence(
-    pieces: Pieces, frame: Tensor, reduce: str, exclusive: bool, combine: str = "prod"
+    pieces: Pieces, frame: Tensor, reduce: str, exclusive: bool
 ) -> tuple[Tensor, Tensor]:
     """`mp2` and `mp3` of a (before, rows, after) frame of floats or bool."""
     hits, x = frame.dtype == torch.bool, frame.transpose(0, 1).flatten(1)
@@ -67,12 +69,12 @@ def coincidence(
         mp2 = _reduced(x.float(), runs, owners, "unsigned")[0] > 0
         mp2, mp3 = mp2 & ~x if exclusive else mp2, mp2 & x
     else:
-        how = "sum" if reduce != "amax" else "max-plus" if combine == "sum" else "amax"
+        how = "sum" if reduce != "amax" else "amax"
         empty = counts == 0  # such a row gets 0, even if it holds NaN
         both, own = (y.masked_fill(empty, 0) for y in (_reduced(x, runs, owners, how), x))
         both = both / counts.clamp_min(1) if reduce == "mean" else both
         mp2 = both[0] * (1 - own) if exclusive else both[0]
-        mp3 = own + both[1] if combine == "sum" else own * both[1]
+        mp3 = own * both[1]
     mp2, mp3 = (y.view_as(frame.transpose(0, 1)).transpose(0, 1).contiguous() for y in (mp2, mp3))
     return mp2, mp3
 
@@ -83,7 +85,7 @@ def coincidence(
 
 @torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _reduced(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
-    """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`."""
+    """From (rows, columns), stack `mp2` and what the frame is multiplied by to give `mp3`."""
     if how != "sum":
         runs = torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)  # repeats change no extreme
     if not is_scripting():  # noqa: SIM102
@@ -135,7 +137,18 @@ def _table(x: Tensor, how: str) -> Tensor:
 
 
 def _loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
-    """One row for each piece."""
+    """One row for each piece.
+
+    There are two loops because each small result that waits for `cat` can keep malloc from using
+    a block's memory again. With one loop that took 4 GB.
+    """
+    if not is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():
+            return _mapped(partial(_inner_loop, how=how), runs, kept, table).flatten(0, 1)
+    return torch.cat([_inner_loop(part, kept, table, how) for part in runs.unbind(0)])
+
+
+def _inner_loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
             return _mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
@@ -143,8 +156,9 @@ def _loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
 
 
 def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
-    a, b = kept.index_select(0, runs[0].flatten()), table.index_select(0, runs[1].flatten())
-    joined: Tensor = (a.add_(b) if how == "max-plus" else a.mul_(b)).unflatten(0, runs.shape[1:])
+    # With few columns, `gather` takes half the time of `index_select`.
+    a, b = runs.long().view(2, -1, 1).expand(-1, -1, kept.shape[1]).unbind(0)
+    products: Tensor = kept.gather(0, a).mul_(table.gather(0, b)).unflatten(0, runs.shape[1:])
     if how == "signed":
-        return torch.cat([joined.amax(1), -joined.amin(1)], 1)
-    return joined.sum(1) if how == "sum" else joined.amax(1)
+        return torch.cat([products.amax(1), -products.amin(1)], 1)
+    return products.sum(1) if how == "sum" else products.amax(1)

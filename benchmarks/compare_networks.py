@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 
 from wirelap.app.devices import choose_device
 from wirelap.app.training.evaluate import add_to, predictions
-from wirelap.app.training.setup import configured, count_workers, maps_of
+from wirelap.app.training.setup import configured, count_workers, first_map
 from wirelap.app.training.train import train_run
 from wirelap.data.datasets import open_events
 from wirelap.models.metrics import ANGLE_EDGES, Scores
 from wirelap.models.networks import build_network
-from wirelap.models.runs import CACHE, Checkpoint
+from wirelap.models.runs import CACHE, Checkpoint, load_run
 
 INDUCTION, PURITY, STEEP = (0, 1), 0.9, (80, 90)
 LOCAL_PURITY = 0.8  # for a second figure, among the ROIs near steep tracks alone
@@ -45,7 +45,7 @@ def scored(run, cells, device):
     if not saved.exists():
         held_out = open_events([cells], checkpoint.config, run / CACHE)[1]
         workers = count_workers(checkpoint.config.training, device.type)
-        for result in predictions(checkpoint.network(cells), held_out, device, workers):
+        for result in predictions(load_run(run).networks.to(device), held_out, workers):
             add_to(scores, *result)
         np.save(saved, scores.counts)
     scores.counts = np.load(saved)
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/compare"))
     args = parser.parse_args()
     config = configured(args.config)
-    cells, rows, efficiencies = maps_of(config)[0], [], {}
+    cells, rows, efficiencies = first_map(config), [], {}
     for kind in args.kinds:
         model, results = model_of(kind, cells, config), []
         for seed in args.seeds:

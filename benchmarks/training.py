@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from wirelap.app.devices import choose_device
 from wirelap.app.training.loop import batches
-from wirelap.app.training.setup import configured, count_workers, maps_of
+from wirelap.app.training.setup import configured, count_workers, first_map
 from wirelap.data import write_frames
 from wirelap.data.datasets import FileEvents, SimulatedEvents
 from wirelap.data.simulator import Simulator
@@ -126,9 +126,9 @@ def main():
     device = choose_device(args.device)
     on_gpu = device.type == "cuda"
     config = configured("protodune-hd", model={"width": args.width or (None if on_gpu else 16)})
-    cells = maps_of(config)[0]
+    cells = first_map(config)
     events = SimulatedEvents(Simulator(cells, config.simulation), config.data, range(1))
-    batch = next(iter(batches(events, config, 0)))
+    (batch,) = next(iter(batches(events, config, 0))).values()
     torch.manual_seed(0)
     network = build_network(cells, len(config.data.inputs), config.model).to(device)
     name = torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"

@@ -1,10 +1,7 @@
-from typing import get_args
-
 import pytest
 
 import wirelap as wl
-from wirelap.app.training.commands import Kind as KindOption
-from wirelap.configs.training import Kind, read_training, training_presets
+from wirelap.configs.training import read_training, training_presets
 
 
 @pytest.mark.parametrize("name", training_presets())
@@ -12,8 +9,13 @@ def test_presets_are_valid(name):
     assert read_training(name).detector == name
 
 
-def test_the_command_line_offers_every_network():
-    assert tuple(KindOption) == get_args(Kind)
+def test_classes_and_weights_are_found_beside_the_config(tmp_path):
+    text = 'model.kind = "a.py:Net"\ntraining = {loss = "pack.age:Dice", init = "runs/first"}'
+    (tmp_path / "train.toml").write_text(text)
+    config = read_training(tmp_path / "train.toml")
+    assert config.model.kind == f"{tmp_path / 'a.py'}:Net"
+    assert config.training.loss == "pack.age:Dice"
+    assert config.training.init == tmp_path / "runs/first"
 
 
 def test_files_are_found_beside_the_config(tmp_path):
@@ -40,7 +42,10 @@ def test_a_list_of_one_needs_no_brackets(tmp_path):
         ("training.steps = 0", "training.steps: .*greater than or equal to 1"),
         ("training.steps = true", "training.steps: .*integer"),
         ("training.learning_rate = nan", "training.learning_rate: .*finite"),
-        ("model.kind = 'resnet'", "model.kind: .*'cross-plane'"),
+        ("model.args = {hidden = 3}", "model: args is for a class of your own"),
+        ("model = {kind = 'a:B', args = {day = 2020-01-01}}", "model.args.day"),
+        ("training.loss = 'dice'", "training.loss: it must be FILE.py:CLASS"),
+        ("training.loggers = ['wandb']", "training.loggers.*'tensorboard'"),
         ("model.width = 4096", "model: .*limit is 2048"),
         ("data.ticks = [9, 3]", r"data: ticks must be \[first, end\]"),
         ("data.truth_files = ['t.h5']", "data: truth_files has 1 entries, and files 0"),

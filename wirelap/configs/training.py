@@ -1,10 +1,10 @@
-"""The settings of a training run, and their presets."""
+"""The settings of a training run, as its TOML file and its checkpoint hold them, and presets."""
 
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from wirelap.configs.detector import DetectorConfig
 from wirelap.configs.presets import detector_presets, presets_in
@@ -18,7 +18,6 @@ _A_DETECTOR = (
     "or give it to `wirelap simulate` as --map"
 )
 
-Kind = Literal["unet", "stacked-unet", "cross-plane", "cellwise"]
 Tick = Annotated[Whole, Field(gt=-(2**31), lt=2**31)]
 _OneOrMore = BeforeValidator(
     lambda value: [value] if isinstance(value, str | int | Path) else value
@@ -26,8 +25,36 @@ _OneOrMore = BeforeValidator(
 Paths = Annotated[tuple[Path, ...], _OneOrMore]
 
 
+def is_own(name: str) -> bool:
+    """Whether a name is that of a user's class: `FILE.py:CLASS` or `MODULE:CLASS`."""
+    return ":" in name
+
+
+def own_file(name: str | None) -> Path | None:
+    """The FILE.py of `FILE.py:CLASS`."""
+    place = (name or "").rpartition(":")[0]
+    return Path(place) if place.endswith(".py") else None
+
+
+def own_class_in(folder: Path, name: str) -> str:
+    """`FILE.py:CLASS` with its file looked for in `folder`. Any other name stays as it is."""
+    file = own_file(name)
+    return f"{_beside(folder, file)}:{name.rpartition(':')[2]}" if file else name
+
+
+def _beside(folder: Path, name: str | Path) -> Path:
+    return folder.resolve() / os.path.expanduser(name)  # noqa: PTH111
+
+
+def _check_own(name: str) -> str:
+    if not is_own(name):
+        raise ValueError(f"it must be FILE.py:CLASS or MODULE:CLASS, not {name!r}")
+    return name
+
+
 class ModelConfig(Settings):
-    kind: Kind = "cross-plane"
+    kind: str = "cross-plane"  # a key of `models.networks.KINDS`, or a user's class
+    args: dict[str, JsonValue] = Field(default_factory=dict)  # of a user's class
     width: Count = 16  # features at a U-Net's finest level
     depth: Annotated[Whole, Field(ge=0, le=8)] = 3  # times that it halves the image
     features: Annotated[Count, Field(le=64)] = 2  # that each channel gives a cell, in "cellwise"
@@ -36,6 +63,8 @@ class ModelConfig(Settings):
     def _fits(self) -> Self:
         if (widest := self.width << self.depth) > 2048:
             raise ValueError(f"width x 2^depth is {widest} features; the limit is 2048")
+        if self.args and not is_own(self.kind):
+            raise ValueError(f"args is for a class of your own, and {self.kind!r} is built in")
         return self
 
 
@@ -52,6 +81,7 @@ class DataConfig(Settings):
     held_out: Annotated[Positive, Field(lt=1)] = 0.1  # the share of the files' events
     truth_offset: Tick | None = None  # added to the ticks of the truth
     orientation: Literal["channels-ticks", "ticks-channels"] | None = None  # of square frames
+    rows: Literal["ascending", "spng", "map"] | None = None  # in files without channel IDs
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -72,7 +102,10 @@ class LoopConfig(Settings):
     steps: Count = 1000
     batch: Annotated[Count, Field(le=2**16)] = 1  # samples a step, in each process
     learning_rate: Positive = 2e-3  # Adam's, at its peak
-    pos_weight: Positive = 2.0  # the weight of a signal pixel in the loss
+    pos_weight: Positive = 2.0  # the weight of a signal pixel in the built-in loss
+    loss: Annotated[str, AfterValidator(_check_own)] | None = None  # a user's class
+    init: Path | None = None  # a run or a state_dict file, with the weights to start from
+    loggers: Annotated[tuple[Literal["csv", "tensorboard"], ...], _OneOrMore] = ("csv",)
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     workers: Annotated[Whole, Field(ge=0, le=1024)] | None = None  # to load samples
     checkpoint_every: Count = 100  # steps
@@ -80,11 +113,11 @@ class LoopConfig(Settings):
 
 
 class TrainingConfig(Versioned):
-    """One TOML file for `simulate`, `train`, `evaluate` and `export`."""
+    """One TOML file for `simulate`, `train`, `evaluate`, `predict` and `export`."""
 
     detector: str = "toy"  # a preset, a detector's TOML file, a wires file or a map file
-    # An entry is an anode's ident, or a list of those that share one frame.
-    anodes: Annotated[tuple[int | tuple[int, ...], ...], _OneOrMore] = ()
+    # An entry is an anode's ident, a list of those that share one frame, or "all".
+    anodes: Annotated[tuple[int | tuple[int, ...] | Literal["all"], ...], _OneOrMore] = ()
     cells: Literal["overlap", "nearest"] = "overlap"
     seed: Seed = 0  # of the first weights, and of the order of the samples
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -114,11 +147,15 @@ def read_training(source: str | os.PathLike[str]) -> TrainingConfig:
     config = validate(TrainingConfig, tables, path)
 
     def beside(name: str | Path) -> Path:
-        return path.parent.resolve() / os.path.expanduser(name)  # noqa: PTH111
+        return _beside(path.parent, name)
 
     files = {key: tuple(map(beside, getattr(config.data, key))) for key in ("files", "truth_files")}
     deposits = config.simulation.deposits and beside(config.simulation.deposits)
+    kind, loss, init = config.model.kind, config.training.loss, config.training.init
+    loop = {"loss": loss and own_class_in(path.parent, loss), "init": init and beside(init)}
     changes: dict[str, object] = {
+        "model": config.model.model_copy(update={"kind": own_class_in(path.parent, kind)}),
+        "training": config.training.model_copy(update=loop),
         "data": config.data.model_copy(update=files),
         "simulation": config.simulation.model_copy(update={"deposits": deposits}),
     }

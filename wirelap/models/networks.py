@@ -4,11 +4,18 @@ Each normalises its input pixel by pixel, with asinh: noise passes unchanged, an
 hundred times a track's charge stay in range.
 """
 
+from collections.abc import Callable
+from copy import deepcopy
+from inspect import signature
+
 import torch
 from torch import Tensor, nn
 
-from wirelap.configs.training import ModelConfig
+from wirelap.configs.reading import suggestion
+from wirelap.configs.training import ModelConfig, is_own
+from wirelap.errors import InputError
 from wirelap.geometry import CellMap
+from wirelap.models.own_classes import import_class, running
 from wirelap.models.unet import GroupUNets
 from wirelap.projection import Projector
 
@@ -111,10 +118,43 @@ class CellwiseNet(TwoStageNet):
         return [self.projector.cellwise(self.mlp, features, reduce="amax")]
 
 
-def build_network(cells: CellMap, tags: int, config: ModelConfig) -> nn.Module:
-    """The network that a config names, for `tags` input tags."""
-    if config.kind == "cellwise":
-        return CellwiseNet(cells, tags, config.width, config.depth, config.features)
-    kinds = {"unet": PlaneUNet, "stacked-unet": StackedUNet, "cross-plane": CrossPlaneNet}
-    network: nn.Module = kinds[config.kind](cells, tags, config.width, config.depth)
+# The one list of the networks that a config can name. Each takes `(cells, tags)` and, by name,
+# any of the [model] table's keys.
+KINDS: dict[str, type[nn.Module]] = {
+    "unet": PlaneUNet,
+    "stacked-unet": StackedUNet,
+    "cross-plane": CrossPlaneNet,
+    "cellwise": CellwiseNet,
+}
+
+
+def build_network(
+    cells: CellMap, tags: int, config: ModelConfig, own: Callable[..., nn.Module] | None = None
+) -> nn.Module:
+    """The network that a config names, for `tags` input tags, or else one of the class `own`.
+
+    This imports a user's class that the config names, so the config must be the user's own.
+    """
+    if own is None and not is_own(config.kind):
+        if config.kind not in KINDS:
+            raise InputError(
+                f"model.kind: no network is called {config.kind!r}: "
+                f"{suggestion(config.kind, KINDS)} (a class of your own is FILE.py:CLASS)"
+            )
+        wanted = signature(KINDS[config.kind]).parameters
+        return KINDS[config.kind](cells, tags, **config.model_dump(include=set(wanted)))
+    own = own or import_class(config.kind)
+    name = getattr(own, "__name__", config.kind)
+    with running(f"{name}(cells, tags, **args)"):
+        network = own(cells, tags, **deepcopy(config.args))
+    if not isinstance(network, nn.Module) or not list(network.parameters()):
+        raise InputError(f"{name}: a network must be a torch.nn.Module with parameters")
     return network
+
+
+def reach_of(network: nn.Module) -> int | None:
+    """How many columns to either side of a pixel can change its logit, if that is known."""
+    # Not a subclass: its own layers may reach further.
+    if type(network) in KINDS.values():
+        return sum(m.reach for m in network.modules() if isinstance(m, GroupUNets))
+    return getattr(network, "reach", None)

@@ -1,6 +1,7 @@
 """A U-Net for one image, and three of them laid over the planes of a frame."""
 
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import torch
@@ -73,6 +74,13 @@ class GroupUNets(nn.Module):
         # Ranks, not rows, so that one plane's groups address a frame of that plane alone.
         self.register_buffer("order", torch.from_numpy(np.argsort(inverse)), persistent=False)
         self.register_buffer("inverse", torch.from_numpy(inverse), persistent=False)
+
+    @property
+    def reach(self) -> int:
+        """How many ticks to either side of a pixel can change the result there."""
+        depth = len(cast(UNet, next(iter(self.nets.values()))).down)
+        # The stem reaches 2. Each level adds 3 of its pixels going down, and 2 coming up.
+        return 2 + 5 * ((1 << depth) - 1)
 
     def keep_plane(self, plane: int) -> None:
         """From now on take only the rows of one plane (0, 1, 2), in the map's order."""

@@ -8,16 +8,24 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from wirelap.app.devices import DeviceOption
-from wirelap.app.startup import importing_torch
+from wirelap.app.devices import DeviceOption, choose_device
+from wirelap.app.frames.options import (
+    Axes,
+    Event,
+    FrameFiles,
+    NoCheck,
+    Resume,
+    Rows,
+    Ticks,
+    check_finite,
+)
 from wirelap.app.terminal import printable
 from wirelap.app.training.export import export
-from wirelap.app.training.options import Map, Run
+from wirelap.app.training.options import Map, OwnModel, Run
 from wirelap.errors import InputError
 
 commands = typer.Typer()
 
-Kind = StrEnum("Kind", {name: name for name in ("unet", "stacked-unet", "cross-plane", "cellwise")})  # type: ignore[misc]
 Placement = StrEnum("Placement", ["file", "random"])
 
 Config = Annotated[
@@ -45,10 +53,12 @@ def simulate(
 ) -> None:
     """Simulate events with their truth, and write them in Wire-Cell's layout."""
     from wirelap.app.training.setup import configured
-    from wirelap.app.training.simulate import write_simulation
+    from wirelap.app.training.simulate import check_unread, write_simulation
 
     changes = {"ticks": ticks, "seed": seed, "deposits": deposits, "placement": placement}
     settings = configured(config or "toy", detector, anodes=anode and [anode], simulation=changes)
+    for reader in (configured(config or "toy"), settings):
+        check_unread(output, reader)
     print(printable(write_simulation(settings, events, output)))
 
 
@@ -62,21 +72,28 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Go on from the run's checkpoint, if it has one.")
     ] = False,
-    model: Annotated[Kind | None, Option(help="In place of the config's.")] = None,
+    model: Annotated[
+        str | None,
+        Option(help="In place of the config's: a built-in kind such as unet, or FILE.py:CLASS."),
+    ] = None,
+    init: Annotated[
+        Path | None, Option(help="Start from the weights of this run, or state_dict file.")
+    ] = None,
     steps: Annotated[int | None, Option(help="In place of the config's.")] = None,
     seed: Seed = None,
     detector: Map = None,
     device: DeviceOption = "auto",
+    no_check: NoCheck = False,
 ) -> None:
     """Train a network to find signal. For several devices, start it with torchrun or srun."""
     if find_spec("lightning") is None:
         raise InputError("training needs Lightning: pip install 'wirelap[train]'")
-    with importing_torch():
-        from wirelap.app.training.train import train_run
+    from wirelap.app.training.train import train_run
 
     run = output or Path("runs", Path(config or "toy").stem)
-    changes = {"seed": seed, "model": {"kind": model}, "training": {"steps": steps}}
-    train_run(config, changes, run, resume, device, detector)
+    loop = {"steps": steps, "init": init and init.absolute()}
+    changes = {"seed": seed, "model": {"kind": model}, "training": loop}
+    train_run(config, changes, run, resume, device, detector, not no_check)
 
 
 @commands.command()
@@ -99,19 +116,56 @@ def evaluate(
     ] = 0.9,
     displays: Annotated[int, Option(min=0, help="How many events to draw.")] = 2,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
+    model: OwnModel = None,
     detector: Map = None,
     device: DeviceOption = "auto",
+    no_check: NoCheck = False,
 ) -> None:
     """Report a run's efficiency and purity for each plane, with plots and event displays."""
     if truth and len(truth) != len(frames or []):
         raise InputError(
             f"give one --truth for each of FRAMES, not {len(truth)} for {len(frames or [])}"
         )
-    with importing_torch():
-        from wirelap.app.training.evaluate import Request, evaluate_run
+    from wirelap.app.training.evaluate import Request, evaluate_run
 
-    request = Request(frames or [], truth or [], events, purity, displays)
-    evaluate_run(run, detector, request, output, as_json, device)
+    request = Request(frames or [], truth or [], events, purity, displays, not no_check)
+    evaluate_run(run, model, detector, request, output, as_json, device)
+
+
+@commands.command()
+def predict(
+    run: Run,
+    frames: FrameFiles,
+    output: Annotated[
+        Path, Option("--output", "-o", help="A frame file. For several inputs, put {name} in it.")
+    ],
+    charge: Annotated[
+        str | None, Option(metavar="TAG", help="Also write dnnsp: this tag, where there is signal.")
+    ] = None,
+    threshold: Annotated[
+        float, Option(min=0, max=1, help="Signal is a probability above this.")
+    ] = 0.5,
+    model: OwnModel = None,
+    detector: Map = None,
+    device: DeviceOption = "auto",
+    resume: Resume = False,
+    no_check: NoCheck = False,
+    event: Event = None,
+    ticks: Ticks = None,
+    orientation: Axes = None,
+    rows: Rows = None,
+) -> None:
+    """Write a run's probability of signal as the tag roi, on each file's own rows and ticks."""
+    check_finite("--threshold", threshold)
+    from wirelap.app.training.predict import Request, predict_files
+    from wirelap.app.training.setup import configured
+    from wirelap.models.runs import load_run
+
+    loaded = load_run(run, model, detector=detector)
+    loaded.network.to(choose_device(device))
+    data = configured(loaded.config, data={"orientation": orientation, "rows": rows}).data
+    request = Request(data, event, ticks, charge, threshold, not no_check)
+    predict_files(loaded, frames, output, resume, request)
 
 
 commands.command()(export)

@@ -8,22 +8,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from rich.console import Console
-from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from wirelap.app.devices import choose_device
 from wirelap.app.plots import training as plots
 from wirelap.app.plots.frames import save
 from wirelap.app.progress import note, progress
+from wirelap.app.training.events import by_anode, file_events, run_events
 from wirelap.app.training.scores import summary, table
-from wirelap.app.training.setup import configured, count_workers, maps_of
-from wirelap.data.datasets import Events, FileEvents, Sample, open_events
-from wirelap.errors import InputError
+from wirelap.app.training.setup import configured, count_workers
+from wirelap.data.anodes import Anodes
+from wirelap.data.datasets import Events, Sample
+from wirelap.errors import naming
 from wirelap.files import replacing
+from wirelap.models.anode_networks import AnodeNetworks
 from wirelap.models.metrics import Scores
-from wirelap.models.runs import CACHE, Checkpoint
+from wirelap.models.prediction import probabilities
+from wirelap.models.runs import Checkpoint
 
 
 class Request(NamedTuple):
@@ -34,10 +39,12 @@ class Request(NamedTuple):
     events: int | None
     purity: float
     displays: int
+    check: bool
 
 
 def evaluate_run(
     run: Path,
+    model: str | None,
     detector: str | None,
     request: Request,
     output: Path | None,
@@ -48,33 +55,41 @@ def evaluate_run(
     checkpoint, chosen = Checkpoint.load(run), choose_device(device)
     files = {"files": request.frames, "truth_files": request.truth}
     config = configured(checkpoint.config, detector, data=files if request.frames else None)
-    maps = maps_of(config)
-    network, scores = checkpoint.network(maps[0]), Scores(maps[0])
+    anodes = Anodes.of(config, others=bool(request.frames))
+    networks = checkpoint.networks(anodes, model).to(chosen)
     output = output or checkpoint.path.parent / "evaluation"
     output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        with progress("Reading files") as advance:
-            events: Events
-            if request.frames:
-                cache = stack.enter_context(TemporaryDirectory(prefix=".wirelap-", dir=output))
-                events = FileEvents.open(maps, config.data, cache, advance)
-            else:
-                events = open_events(maps, config, checkpoint.path.parent / CACHE, advance)[1]
+        events: Events
+        if request.frames:
+            cache = stack.enter_context(TemporaryDirectory(prefix=".wirelap-", dir=output))
+            events = file_events(anodes, config.data, cache, request.check)
+        else:
+            folder = checkpoint.path.parent
+            events = run_events(anodes, config, folder, checkpoint, request.check)[1]
         for text in (f"Scoring step {checkpoint.step} on {events}", *events.warnings):
             note(text)
         count = min(len(events), request.events or len(events))
         advance = stack.enter_context(progress("Scoring"))
-        results = predictions(network, events, chosen, count_workers(config.training, chosen.type))
+        own: dict[str, Scores] = {}
+        counts: dict[str, int] = {}
+        results = predictions(networks, events, count_workers(config.training, chosen.type))
         for number, (sample, probability) in enumerate(islice(results, count)):
-            add_to(scores, sample, probability)
+            if sample.anode not in own:
+                own[sample.anode] = Scores(anodes.cells(sample.anode))
+            add_to(own[sample.anode], sample, probability)
+            counts[sample.anode] = counts.get(sample.anode, 0) + 1
             if number < request.displays:
-                figure = plots.event_figure(
-                    sample, probability.numpy(), maps[0], config.data.inputs
-                )
+                cells = anodes.cells(sample.anode)
+                figure = plots.event_figure(sample, probability, cells, config.data.inputs)
                 save(figure, output / f"event-{number}.png")
             advance(number + 1, count)
 
-    report = {"step": checkpoint.step, "events": count, **summary(scores, request.purity)}
+    scores, *others = own.values()
+    for other in others:
+        scores.counts += other.counts
+    report: dict[str, Any] = {"step": checkpoint.step, "events": count, "anodes": counts}
+    report |= summary(scores, request.purity)
     with replacing(output / "scores.json") as draft:
         draft.write_text(json.dumps(report, indent=2) + "\n")
     save(plots.curves_figure(scores), output / "curves.png")
@@ -87,27 +102,26 @@ def evaluate_run(
         print(json.dumps(report))
     else:
         Console().print(table(report))
+    if len(counts) > 1:
+        note(f"Events by anode, {by_anode(counts)}")
     note(f"The scores of {count} event(s), and their plots, are in {output}")
 
 
 def predictions(
-    network: nn.Module, events: Events, device: torch.device, workers: int = 0
-) -> Iterator[tuple[Sample, Tensor]]:
-    """Each whole event, with the network's probabilities for it, `(C, T)` on the CPU."""
-    network = network.to(device).eval()
+    networks: AnodeNetworks, events: Events, workers: int = 0
+) -> Iterator[tuple[Sample, NDArray[np.float32]]]:
+    """Each whole event, with the network's probabilities for it, `(C, T)`."""
     for sample in DataLoader(events, batch_size=None, collate_fn=_as_is, num_workers=workers):
-        with torch.no_grad():
-            probability = network(torch.from_numpy(sample.frame)[None].to(device)).sigmoid().cpu()
-        if probability.isnan().any():
-            raise InputError(f"{sample.name}: the network gives NaN")
-        yield sample, probability[0, 0]
+        with naming(sample.name):
+            probability = probabilities(networks, sample.anode, sample.frame)
+        yield sample, probability
 
 
 def _as_is(sample: Any) -> Any:
     return sample
 
 
-def add_to(scores: Scores, sample: Sample, probability: Tensor) -> None:
+def add_to(scores: Scores, sample: Sample, probability: NDArray[np.float32]) -> None:
     signal, live = (torch.from_numpy(pixels[0]) for pixels in (sample.signal, sample.live))
     angle = torch.from_numpy(sample.angle[0]) if sample.angle.size else None
-    scores.add(probability, signal, live, angle)
+    scores.add(torch.from_numpy(probability), signal, live, angle)

@@ -1,29 +1,33 @@
 """The training loop, on Lightning Fabric.
 
-The samples and the learning rate of a step follow from its number alone, which is why a resumed run
-and a run on several devices repeat a plain one.
+The samples, the learning rate and the random numbers of a step follow from its number alone, which
+is why a resumed run and a run on several devices repeat a plain one.
 """
 
 import math
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
+from wirelap.app.training.folder import Logs
+from wirelap.app.training.launch import together
 from wirelap.app.training.setup import count_workers
-from wirelap.configs.training import LoopConfig, TrainingConfig
+from wirelap.configs.training import LoopConfig, TrainingConfig, is_own
 from wirelap.data.datasets import Crops, Events, Sample
 from wirelap.errors import InputError
-from wirelap.geometry import CellMap
-from wirelap.models.loss import SignalLoss
-from wirelap.models.networks import build_network
-from wirelap.models.runs import CHECKPOINT, Checkpoint, open_log
+from wirelap.models.anode_networks import AnodeNetworks
+from wirelap.models.loss import Loss
+from wirelap.models.runs import Checkpoint
+
+Batch = dict[str, Any]
+"""For each anode that has samples in the batch, those stacked into one `Sample` of tensors."""
 
 _MAX_GRADIENT_NORM = 1.0
 _WARM_UP = 0.05  # of the steps
@@ -33,6 +37,11 @@ def learning_rate(config: LoopConfig, step: int) -> float:
     """A short linear rise, then half a cosine down to zero. Steps count from 0."""
     rise = min(1.0, (step + 1) / (_WARM_UP * config.steps))
     return config.learning_rate * rise * (1 + math.cos(math.pi * step / config.steps)) / 2
+
+
+def _stacked(samples: list[Sample]) -> Batch:
+    anodes = dict.fromkeys(sample.anode for sample in samples)
+    return {anode: default_collate([s for s in samples if s.anode == anode]) for anode in anodes}
 
 
 def batches(
@@ -51,6 +60,7 @@ def batches(
     return DataLoader(
         Crops(events, config.seed),
         batch_sampler=(list(range(first, first + size)) for first in firsts),
+        collate_fn=_stacked,
         num_workers=workers,
         pin_memory=torch.cuda.is_initialized(),
     )
@@ -58,69 +68,98 @@ def batches(
 
 def train(
     fabric: Fabric,
-    config: TrainingConfig,
-    cells: CellMap,
+    start: Checkpoint,
+    networks: AnodeNetworks,
+    criterion: Loss,
     events: tuple[Events, Events],
-    run: Path,
-    resumed: Checkpoint | None = None,
-    report: Callable[[int, float, float | None], object] = lambda step, loss, held_out: None,
-) -> None:
-    """Train on the first of `events`, validate on the second, and keep a checkpoint in `run`."""
-    loop, start = config.training, resumed.step if resumed else 0
-    torch.manual_seed(config.seed)
-    if resumed:
-        network = resumed.network(cells).train()
-    else:
-        network = build_network(cells, len(config.data.inputs), config.model)
-    adam = torch.optim.Adam(network.parameters(), foreach=True)
-    model, optimizer = fabric.setup(network, adam)
-    scaler = fabric.strategy.precision
-    if resumed:
-        adam.load_state_dict(resumed.state["optimizer"])
-        if resumed.state["scaler"]:
-            scaler.load_state_dict(resumed.state["scaler"])
-    criterion = SignalLoss(loop.pos_weight)
-    held_out = Subset(events[1], range(min(len(events[1]), loop.validation_events)))
+    logs: Logs,
+    report: Callable[[int, float, float | None], object],
+) -> dict[str, int]:
+    """Train on the first of `events` and validate on the second, from `start` and into its file.
+
+    Returns how many samples each anode gave, in all the processes.
+    """
+    config, loop = start.config, start.config.training
     workers = count_workers(loop, fabric.device.type)
-    validation = DataLoader(held_out, num_workers=min(workers, len(held_out)))
-    loader = batches(events[0], config, workers, start, fabric.global_rank, fabric.world_size)
+    held_out = Subset(events[1], range(min(len(events[1]), loop.validation_events)))
+    validation = DataLoader(held_out, collate_fn=_stacked, num_workers=min(workers, len(held_out)))
 
-    def losses(module: nn.Module, batch: Any) -> Tensor:
-        frame, signal, live = (t.to(fabric.device, non_blocking=True) for t in batch[:3])
-        result: Tensor = criterion(module(frame), signal, live)
-        for name, value in zip(batch.name, result.tolist(), strict=True):
+    def losses(module: nn.Module, batch: Batch) -> Tensor:
+        frame, signal, live = (
+            {anode: own[part].to(fabric.device, non_blocking=True) for anode, own in batch.items()}
+            for part in range(3)
+        )
+        logits = module(frame)
+        return torch.cat([criterion(logits[a], signal[a], live[a]) for a in batch])
+
+    def check_finite(values: Tensor, batch: Batch) -> Tensor:
+        names = [name for own in batch.values() for name in own.name]
+        for name, value in zip(names, values.tolist(), strict=True):
             if not math.isfinite(value):
-                raise InputError(_diverged(f"{name}: the loss is {value}", step, run))
-        return result
+                raise _diverged(f"{name}: the loss is {value}", step, start)
+        return values
 
-    with open_log(run, start) if fabric.is_global_zero else Path(os.devnull).open("w") as log:
-        clock = time.perf_counter()
-        for step, batch in enumerate(loader, start + 1):
-            rate = adam.param_groups[0]["lr"] = learning_rate(loop, step - 1)
-            loss = losses(model, batch).mean()
-            fabric.backward(loss)
-            fabric.clip_gradients(
-                model, optimizer, max_norm=_MAX_GRADIENT_NORM, error_if_nonfinite=False
-            )
-            optimizer.step()
-            optimizer.zero_grad()
-            mean, check = float(fabric.strategy.all_reduce(loss.detach(), None, "mean")), None
+    def validate(held_out: Any) -> float:
+        networks.eval()
+        with torch.no_grad(), fabric.autocast():
+            values = [check_finite(losses(networks, batch), batch) for batch in held_out]
+        networks.train()
+        return float(torch.cat(values).mean())
+
+    step, drawn = start.step, dict.fromkeys(events[0].anodes, 0)
+    networks.train().to(fabric.device)
+    with together(fabric):
+        # So that a user's class fails now, if it does, and not at the first checkpoint.
+        if is_own(config.model.kind) or loop.loss:
+            validate([_stacked([events[1][0]])])
+        for anode in events[0].anodes | events[1].anodes:
+            networks.on(anode)
+    adam = torch.optim.Adam(networks.parameters(), foreach=True)
+    model, optimizer = fabric.setup(networks, adam)
+    parts: dict[str, Any] = {"optimizer": adam, "scaler": fabric.strategy.precision}
+    for name, part in parts.items():
+        if start.state.get(name):
+            part.load_state_dict(start.state[name])
+    parts["network"] = networks.first
+
+    loader = batches(events[0], config, workers, step, fabric.global_rank, fabric.world_size)
+    clock = time.perf_counter()
+    for step, batch in enumerate(loader, start.step + 1):
+        rate = adam.param_groups[0]["lr"] = learning_rate(loop, step - 1)
+        seeds = np.random.SeedSequence([config.seed, 2, step, fabric.global_rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))  # for dropout
+        with together(fabric):
+            loss = check_finite(losses(model, batch), batch).mean()
+            if not loss.requires_grad:
+                raise InputError("the loss has no gradient: is something in it detached?")
+        if fabric.world_size > 1 and is_own(config.model.kind):
+            # DDP waits for a gradient of every parameter, whether the network has used it or not.
+            loss = loss + 0 * sum(weights.sum() for weights in networks.parameters())
+        fabric.backward(loss)
+        fabric.clip_gradients(
+            model, optimizer, max_norm=_MAX_GRADIENT_NORM, error_if_nonfinite=False
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+        mean, check = float(fabric.strategy.all_reduce(loss.detach(), None, "mean")), None
+        for anode, own in batch.items():
+            drawn[anode] += len(own.name)
+        with together(fabric):
             if step % loop.checkpoint_every == 0 or step == loop.steps:
-                if not all(weights.isfinite().all() for weights in network.parameters()):
-                    place = f"{batch.name[0]}: the weights are not finite"
-                    raise InputError(_diverged(place, step, run))
-                with torch.no_grad(), fabric.autocast():
-                    check = float(torch.cat([losses(network, b) for b in validation]).mean())
+                if not all(weights.isfinite().all() for weights in networks.parameters()):
+                    place = f"{next(iter(batch.values())).name[0]}: the weights are not finite"
+                    raise _diverged(place, step, start)
+                check = validate(validation)
             seconds, clock = time.perf_counter() - clock, time.perf_counter()
-            row = (step, mean, check, rate, seconds)
-            print(*("" if x is None else f"{x:.9g}" for x in row), sep=",", file=log, flush=True)
+            logs.add(step, mean, check, rate, seconds)
             if check is not None and fabric.is_global_zero:
-                parts = {"network": network, "optimizer": adam, "scaler": scaler}
-                state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-                Checkpoint(run / CHECKPOINT, config, cells.fingerprint, step, state).save()
-            report(step, mean, check)
+                state = {name: part.state_dict() for name, part in parts.items()}
+                replace(start, step=step, state=state).save()
+        report(step, mean, check)
+    counts = torch.tensor(list(drawn.values()), device=fabric.device)
+    return dict(zip(drawn, fabric.strategy.all_reduce(counts, None, "sum").tolist(), strict=True))
 
 
-def _diverged(what: str, step: int, run: Path) -> str:
-    kept = f"; {run / CHECKPOINT} is from before this" if (run / CHECKPOINT).exists() else ""
-    return f"{what} at step {step}; is training.learning_rate too high?{kept}"
+def _diverged(what: str, step: int, start: Checkpoint) -> InputError:
+    kept = f"; {start.path} is from before this" if start.path.exists() else ""
+    return InputError(f"{what} at step {step}; is training.learning_rate too high?{kept}")

@@ -1,76 +1,44 @@
-"""From a command line to a training config and its maps, without torch."""
+"""From a command line to a training config, without torch."""
 
 import os
 import sys
-from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import h5py
-
-from wirelap.configs import detector_presets
 from wirelap.configs.reading import validate
-from wirelap.configs.training import LoopConfig, TrainingConfig, read_training
-from wirelap.errors import InputError
-from wirelap.geometry import CellMap, build, load
-from wirelap.geometry.building import map_detector
-from wirelap.geometry.sources import open_detector
+from wirelap.configs.training import (
+    LoopConfig,
+    TrainingConfig,
+    is_own,
+    own_class_in,
+    read_training,
+)
+from wirelap.data.anodes import Anodes, with_detector
+from wirelap.geometry import CellMap
 
 
 def configured(
     source: str | TrainingConfig, detector: str | None = None, /, **changes: Any
 ) -> TrainingConfig:
     """A config with the command line's options in place of its keys. None changes nothing."""
-    tables = (read_training(source) if isinstance(source, str) else source).model_dump()
-    if detector is not None:
-        # A checkpoint keeps this, and may be opened from another folder.
-        is_file = detector not in detector_presets() and Path(detector).is_file()
-        tables["detector"] = str(Path(detector).absolute()) if is_file else detector
-        if _is_map(detector):
-            tables["anodes"] = ()
+    config = read_training(source) if isinstance(source, str) else source
+    tables = with_detector(config, detector).model_dump()
     for key, change in changes.items():
         if isinstance(change, dict):
             tables[key] |= {name: value for name, value in change.items() if value is not None}
         elif change is not None:
             tables[key] = change
+    if kind := changes.get("model", {}).get("kind"):
+        tables["model"]["kind"] = own_class_in(Path.cwd(), kind)
+        if not is_own(kind):
+            tables["model"]["args"] = {}
     return validate(TrainingConfig, tables, "the command line")
-
-
-def _is_map(detector: str) -> bool:
-    return detector.lower().endswith((".h5", ".hdf5")) or bool(h5py.is_hdf5(detector))
 
 
 def first_map(config: TrainingConfig) -> CellMap:
     """The map of the first anode that the config names, or else of the detector's first."""
-    if not _is_map(config.detector):
-        return build(config.detector, next(iter(config.anodes), None), config.cells)
-    if config.anodes:
-        raise InputError(f"{config.detector}: a map file has its anodes; none can be chosen")
-    return load(config.detector)
-
-
-def maps_of(config: TrainingConfig) -> list[CellMap]:
-    """The map of each anode that the config names, all wired alike.
-
-    If it names none: the first anode and, for frame files, every other that is wired like it.
-    """
-    if config.data.files and not config.anodes and not _is_map(config.detector):
-        detector = open_detector(config.detector, "all")
-        first, *others = (
-            map_detector(replace(detector, faces=tuple(faces)), config.cells)
-            for _, faces in groupby(detector.faces, lambda face: face.source.anode)
-        )
-        return [first, *(cells for cells in others if cells.fingerprint == first.fingerprint)]
-    maps = [first_map(config)]
-    for anode in config.anodes[1:]:
-        maps.append(build(config.detector, anode, config.cells))
-        if maps[-1].fingerprint != maps[0].fingerprint:
-            raise InputError(
-                f"{config.detector}: anode {anode} is not wired like anode {config.anodes[0]}, "
-                "so one network cannot serve both"
-            )
-    return maps
+    anodes = Anodes.of(config)
+    return anodes.cells(anodes.first)
 
 
 def count_workers(config: LoopConfig, device: str) -> int:

@@ -2,20 +2,29 @@
 
 import shlex
 import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from lightning.fabric import Fabric
 
 from wirelap.app.devices import choose_device
 from wirelap.app.progress import note, progress
 from wirelap.app.terminal import printable
-from wirelap.app.training.launch import launched
+from wirelap.app.training.events import by_anode, run_events
+from wirelap.app.training.folder import Logs, locked
+from wirelap.app.training.launch import launched, together
 from wirelap.app.training.loop import train
-from wirelap.app.training.setup import configured, maps_of
-from wirelap.configs.training import TrainingConfig, training_presets
-from wirelap.data.datasets import open_events
+from wirelap.app.training.setup import configured
+from wirelap.configs.training import TrainingConfig, is_own, training_presets
+from wirelap.data.anodes import Anodes
+from wirelap.data.datasets import FileEvents
 from wirelap.data.datasets.file_pairs import pair_files
-from wirelap.errors import InputError
-from wirelap.models.runs import CACHE, CHECKPOINT, Checkpoint, logged_rows
+from wirelap.errors import InputError, naming
+from wirelap.models.anode_networks import AnodeNetworks
+from wirelap.models.loss import build_loss
+from wirelap.models.runs import CHECKPOINT, Checkpoint, load_weights
 
 
 def train_run(
@@ -25,54 +34,90 @@ def train_run(
     resume: bool,
     device: str,
     detector: str | None = None,
+    check: bool = True,
 ) -> None:
     """Train by the config `source`, or else by that of the checkpoint, or else by `toy`."""
     if run.is_file():
         raise InputError(f"{run}: it is a file, and a run is a folder")
     if source and source not in training_presets() and Path(source, CHECKPOINT).exists():
         raise InputError(f"{source}: it is a run, not a config; to go on, give -o RUN --resume")
-    chosen, resumed = choose_device(device), None
-    if (run / CHECKPOINT).exists():
-        if not resume:
+    stored = _stored_config(run, changes) if resume and source is None else None
+    config = _with_files_listed(configured(source or stored or "toy", detector, **changes))
+    with launched(config.training, choose_device(device)) as fabric, ExitStack() as stack:
+        with together(fabric):
+            if fabric.is_global_zero:
+                stack.enter_context(locked(run))
+        # Only now, under the lock, is it known what the folder holds.
+        if (run / CHECKPOINT).exists() and not resume:
             raise InputError(f"{run}: it holds a run; add --resume, or name another with -o")
-        resumed = Checkpoint.load(run)
-    elif resume and source is None:
+        _train(fabric, config, run, check)
+
+
+def _stored_config(run: Path, changes: dict[str, Any]) -> TrainingConfig:
+    """The checkpoint's own config, unless to follow it would import a class that it names."""
+    if not (run / CHECKPOINT).exists():
         raise InputError(f"{run}: it holds no checkpoint to resume; name a config to start from")
-    logged_rows(run)
-    config = configured(source or (resumed.config if resumed else "toy"), detector, **changes)
-    config = _with_files_listed(config)
-    maps = maps_of(config)
+    config = Checkpoint.load(run).config
+    kind = "" if changes.get("model", {}).get("kind") else config.model.kind
+    for own in filter(is_own, [kind, config.training.loss or ""]):
+        raise InputError(
+            f"{run}: it was trained with the class {own}, and a checkpoint never runs code by "
+            "itself; to resume, name the config too"
+        )
+    return config
+
+
+def _train(fabric: Fabric, config: TrainingConfig, run: Path, check: bool) -> None:
+    say, steps = note if fabric.is_global_zero else lambda text: None, config.training.steps
+    resumed = Checkpoint.load(run) if (run / CHECKPOINT).exists() else None
+    # The classes come before the files, which may take an hour to read.
+    anodes, criterion = Anodes.of(config), build_loss(config.training, fabric.device)
     if resumed:
-        resumed.network(maps[0])
         _check_same(config, resumed)
-        if resumed.step >= config.training.steps:
-            print(f"{printable(str(run))}: already at step {resumed.step}; --steps trains further")
+        start = replace(resumed, config=config)
+        networks = start.networks(anodes, config.model.kind)
+        if resumed.step >= steps:
+            if fabric.is_global_zero:
+                print(printable(f"{run}: already at step {resumed.step}; --steps trains further"))
             return
-    # Before the processes meet, since they would give up waiting for each other over large files.
-    with progress("Reading files") as advance:
-        events = open_events(maps, config, run / CACHE, advance)
+    else:
+        start = Checkpoint(run / CHECKPOINT, config, anodes.fingerprint(anodes.first), 0, {})
+        networks = AnodeNetworks(anodes, config)
+        if config.training.init:
+            with naming("training.init"):
+                load_weights(networks.first, config.training.init)
+    with together(fabric):
+        logs = Logs(run, config.training.loggers if fabric.is_global_zero else (), start.step)
+    with together(fabric):
+        events = run_events(anodes, config, run, resumed, check)
+    used = list(events[0].anodes | events[1].anodes)
+    start = replace(start, others=[anodes.fingerprint(anode) for anode in used])
 
-    started, steps = time.perf_counter(), config.training.steps
-    with launched(config.training, chosen) as fabric:
-        say = note if fabric.is_global_zero else lambda text: None
-        anodes = ", ".join(dict.fromkeys(str(a) for cells in maps for a, _ in cells.faces))
-        place = f"{fabric.world_size} x {fabric.device.type}"
-        say(f"Training {config.model.kind} for {maps[0].source} (anode {anodes}) on {place}")
-        for text in (f"Training on {events[0]}", f"Holding out {events[1]}", *events[0].warnings):
-            say(text)
-        if resumed:
-            say(f"Resuming from step {resumed.step}")
-        with progress("Training", fabric.is_global_zero) as advance:
+    kind, detector = Path(config.model.kind).name, anodes.cells(used[-1]).source
+    place = f"{fabric.world_size} x {fabric.device.type}"
+    say(f"Training {kind} for {detector} (anode {', '.join(used)}) on {place}")
+    for what, part in zip(("Training on", "Holding out"), events, strict=True):
+        several = len(used) > 1 and isinstance(part, FileEvents)
+        say(f"{what} {part}" + several * f"; by anode, {by_anode(part.anodes)}")
+    for text in events[0].warnings:
+        say(text)
+    if resumed:
+        say(f"Resuming from step {resumed.step}")
+    started = time.perf_counter()
+    with closing(logs), progress("Training", fabric.is_global_zero) as advance:
 
-            def report(step: int, loss: float, held_out: float | None) -> None:
-                advance(step, steps)
-                if held_out is not None:
-                    say(f"step {step}: loss {loss:.4f}, held-out loss {held_out:.4f}")
+        def report(step: int, loss: float, held_out: float | None) -> None:
+            advance(step, steps)
+            if held_out is not None:
+                say(f"step {step}: loss {loss:.4f}, held-out loss {held_out:.4f}")
 
-            train(fabric, config, maps[0], events, run, resumed, report)
-        if fabric.is_global_zero:
-            seconds, name = time.perf_counter() - started, shlex.quote(str(run))
-            print(printable(f"Trained in {seconds:.0f} s. Next: wirelap evaluate {name}"))
+        drawn = train(fabric, start, networks, criterion, events, logs, report)
+    if fabric.is_global_zero:
+        if len(used) > 1:
+            print(f"Samples in steps {start.step + 1} to {steps}, by anode, {by_anode(drawn)}")
+        model = ["--model", config.model.kind] if is_own(config.model.kind) else []
+        command = shlex.join(["wirelap", "evaluate", str(run), *model])
+        print(printable(f"Trained in {time.perf_counter() - started:.0f} s. Next: {command}"))
 
 
 def _with_files_listed(config: TrainingConfig) -> TrainingConfig:
@@ -93,6 +138,7 @@ def _check_same(config: TrainingConfig, resumed: Checkpoint) -> None:
 
         tables = of.model_dump(include={"model", "data", "simulation"})
         flat = {f"{t}.{key}": name(value) for t in tables for key, value in tables[t].items()}
+        flat["model.kind"] = Path(of.model.kind).name
         return {"seed": of.seed, "anodes": name(of.anodes), **flat}
 
     before, now = keys(resumed.config), keys(config)
@@ -100,5 +146,6 @@ def _check_same(config: TrainingConfig, resumed: Checkpoint) -> None:
         if now[key] != before[key]:
             raise InputError(
                 f"{resumed.path}: it was trained with {key} = {before[key]!r:.200}, not "
-                f"{now[key]!r:.200}; leave out CONFIG to resume as it was, or start another run"
+                f"{now[key]!r:.200}; resume it as it was, or start another run from its weights "
+                "with --init"
             )

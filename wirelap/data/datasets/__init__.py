@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from wirelap.configs.training import DataConfig, TrainingConfig
+from wirelap.data.anodes import Anodes, anode_name
 from wirelap.data.datasets.file_events import FileEvents
 from wirelap.data.datasets.samples import Sample, make_sample, rebinned
 from wirelap.data.simulator import ANGLE_SUFFIX, Simulator
+from wirelap.errors import InputError
 from wirelap.geometry import CellMap
 
 __all__ = ["Crops", "Events", "FileEvents", "Sample", "SimulatedEvents", "open_events"]
@@ -21,16 +23,33 @@ __all__ = ["Crops", "Events", "FileEvents", "Sample", "SimulatedEvents", "open_e
 
 @dataclass(frozen=True, eq=False)
 class SimulatedEvents(Dataset[Sample]):
-    """One `Sample` for each ident, simulated when it is asked for, and the same each time."""
+    """One `Sample` for each ident, simulated when it is asked for, and the same each time.
+
+    `others` has a simulator for each further anode. The events go round the anodes in turn.
+    """
 
     simulator: Simulator
     config: DataConfig
     idents: Sequence[int]
+    others: Sequence[Simulator] = ()
     warnings: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         # Now, since an error in a DataLoader worker arrives wrapped in a traceback.
         self.simulator.check_tags([*self.config.inputs, self.config.truth])
+        ticks, window = self.simulator.config.ticks, self.config.ticks
+        if window and (window[1] <= 0 or window[0] >= ticks):
+            raise InputError(
+                f"data.ticks = {list(window)} lies outside the simulated events, which have "
+                f"ticks 0 to {ticks} (simulation.ticks)"
+            )
+
+    @property
+    def anodes(self) -> dict[str, int]:
+        """How many samples each anode has, if any."""
+        simulators = [self.simulator, *self.others][: len(self)]
+        turns = (len(range(turn, len(self), len(simulators))) for turn in range(len(simulators)))
+        return {anode_name(s.cells): count for s, count in zip(simulators, turns, strict=True)}
 
     @property
     def length(self) -> int:
@@ -50,17 +69,18 @@ class SimulatedEvents(Dataset[Sample]):
         tags = [*config.inputs, config.truth]
         if config.truth + ANGLE_SUFFIX in self.simulator.tags:
             tags.append(config.truth + ANGLE_SUFFIX)
-        frame = rebinned(self.simulator.event(ident, tags), config)
+        simulator = [self.simulator, *self.others][index % (1 + len(self.others))]
+        frame, cells = rebinned(simulator.event(ident, tags), config), simulator.cells
         inputs, truth = (replace(frame, data=d) for d in np.split(frame.data, [len(config.inputs)]))
-        dead = self.simulator.cells.dead
-        return make_sample(inputs, truth, dead, config, f"simulation: event {ident}")
+        name = f"simulation: event {ident}"
+        return make_sample(inputs, truth, cells.dead, config, name, anode_name(cells))
 
 
 Events = FileEvents | SimulatedEvents
 
 
 def open_events(
-    maps: Sequence[CellMap],
+    maps: Sequence[CellMap] | Anodes,
     config: TrainingConfig,
     cache: str | os.PathLike[str],
     progress: Callable[[int, int], object] = lambda done, total: None,
@@ -68,11 +88,12 @@ def open_events(
     """The events to train on and those held out: from the config's files, or else simulated."""
     if config.data.files:
         return FileEvents.open(maps, config.data, cache, progress).split()
-    simulator, count = Simulator(maps[0], config.simulation), config.simulation.held_out
-    training, held_out = simulator.split(config.data.held_out)
+    anodes, count = Anodes.of_maps(maps), config.simulation.held_out
+    simulators = (Simulator(anodes.cells(name), config.simulation) for name in anodes.rows)
+    training, held_out = zip(*(s.split(config.data.held_out) for s in simulators), strict=True)
     return (
-        SimulatedEvents(training, config.data, range(count, 2**31 - 1)),
-        SimulatedEvents(held_out, config.data, range(count)),
+        SimulatedEvents(training[0], config.data, range(count, 2**31 - 1), training[1:]),
+        SimulatedEvents(held_out[0], config.data, range(count), held_out[1:]),
     )
 
 
@@ -94,7 +115,9 @@ class Crops(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         random = np.random.default_rng([self.seed, 1, index])
         if isinstance(self.events, SimulatedEvents):
-            sample = self.events[int(random.integers(len(self.events)))]
+            drawn, anodes = int(random.integers(len(self.events))), 1 + len(self.events.others)
+            # The anodes take turns, so that even a short run trains on each.
+            sample = self.events[(drawn - drawn % anodes + index % anodes) % len(self.events)]
         else:
             epoch, turn = divmod(index, len(self.events))
             sample = self.events[_shuffled(len(self.events), self.seed, epoch)[turn]]
@@ -104,4 +127,4 @@ class Crops(Dataset[Sample]):
         padding = ((0, 0), (0, 0), (0, max(-spare, 0)))
         parts: list[Any] = [np.pad(a[..., start : start + length], padding) for a in sample[:3]]
         frame, signal, live = parts
-        return Sample(frame, signal, live, np.zeros(0, np.float32), sample.name)
+        return Sample(frame, signal, live, np.zeros(0, np.float32), sample.name, sample.anode)

@@ -1,7 +1,8 @@
-"""A dataset over Wire-Cell frame files."""
+"""`FileEvents`: the dataset over Wire-Cell frame files, which pairs each event with its truth."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import NamedTuple, Self
 from torch.utils.data import Dataset
 
 from wirelap.configs.training import DataConfig
+from wirelap.data.anodes import Anodes, Rows
 from wirelap.data.datasets.file_pairs import pair_files
+from wirelap.data.datasets.frame_sources import FrameSource, naming_config_keys
 from wirelap.data.datasets.rebinned_files import RebinnedFile
 from wirelap.data.datasets.samples import Sample, make_sample
 from wirelap.data.simulator import ANGLE_SUFFIX
@@ -32,12 +35,14 @@ class FileEvents(Dataset[Sample]):
     """One `Sample` for each event and anode in a config's files, by ascending event ident.
 
     Attributes:
+        keys: the event, the anode and the two files of each sample.
+        rows: those of each anode.
         length: the most rebinned ticks in an event.
         absent: for each tag that some events lack, how many; it is empty in those.
     """
 
     keys: Sequence[_Key]
-    maps: dict[str, CellMap]
+    rows: dict[str, Rows]
     config: DataConfig
     length: int
     absent: dict[str, int]
@@ -45,31 +50,24 @@ class FileEvents(Dataset[Sample]):
     @classmethod
     def open(
         cls,
-        maps: Sequence[CellMap],
+        maps: Sequence[CellMap] | Anodes,
         config: DataConfig,
         cache: str | os.PathLike[str],
         progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> Self:
         """Check and rebin the files into the folder `cache`, unless that is already done.
 
-        `maps` has one map for each anode to look for; they must be wired alike.
+        `maps` has one map for each anode to look for. They need not be wired alike.
         """
-        if len({cells.fingerprint for cells in maps}) != 1 or not config.files:
-            raise InputError("a dataset needs files, and maps that share one fingerprint")
-        named = {str(number): cells for number, cells in enumerate(maps)}
-        anodes = {name: cells.channel_ids for name, cells in named.items()}
+        if not config.files:
+            raise InputError("a dataset over files needs data.files")
+        anodes, truth_tags = Anodes.of_maps(maps), [config.truth, config.truth + ANGLE_SUFFIX]
 
         def rebin(paths: tuple[Path, Path]) -> tuple[RebinnedFile, RebinnedFile]:
-            inputs = RebinnedFile.of(paths[0], config.inputs, anodes, config, Path(cache))
-            truth = RebinnedFile.of(
-                paths[1],
-                [config.truth, config.truth + ANGLE_SUFFIX],
-                {name: anodes[name] for name in inputs.anodes} or anodes,
-                config,
-                Path(cache),
-                config.truth_offset or 0,
-                inputs.stored if paths[0] == paths[1] else None,
-            )
+            sources = [FrameSource.of(path, anodes, config) for path in paths]
+            with naming_config_keys():
+                inputs = RebinnedFile.of(sources[0], config.inputs, anodes, config, Path(cache))
+                truth = RebinnedFile.of(sources[1], truth_tags, anodes, config, Path(cache), inputs)
             _check_pair(inputs, truth, config)
             return inputs, truth
 
@@ -88,7 +86,17 @@ class FileEvents(Dataset[Sample]):
         ]
         keys.sort(key=lambda key: key.ident)
         length = max(1, *(inputs.longest or truth.longest for inputs, truth in pairs))
-        return cls(keys, named, config, length, {tag: n for tag, n in absent.items() if n})
+        return cls(keys, anodes.rows, config, length, {tag: n for tag, n in absent.items() if n})
+
+    @property
+    def anodes(self) -> dict[str, int]:
+        """How many samples each anode has, if any."""
+        counts = Counter(key.anode for key in self.keys)
+        return {anode: counts[anode] for anode in self.rows if counts[anode]}
+
+    def only(self, anodes: Collection[str]) -> Self:
+        """The samples of these anodes."""
+        return replace(self, keys=[key for key in self.keys if key.anode in anodes])
 
     def split(self) -> tuple[Self, Self]:
         """The events to train on, and the last `held_out` of them."""
@@ -121,12 +129,12 @@ class FileEvents(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         ident, anode, *files = self.keys[index]
-        cells = self.maps[anode]
-        inputs, truth = (file.read(ident, anode, cells.channel_ids) for file in files)
+        channel_ids, dead = self.rows[anode]
+        inputs, truth = (file.read(ident, anode, channel_ids) for file in files)
         if not files[1].has(ident, truth.tags[1]):
             truth = replace(truth, data=truth.data[:1])
         name = f"{files[0].source}: event {ident}"
-        return make_sample(inputs, truth, cells.dead, self.config, name)
+        return make_sample(inputs, truth, dead, self.config, name, anode)
 
 
 def _check_pair(inputs: RebinnedFile, truth: RebinnedFile, config: DataConfig) -> None:

@@ -7,22 +7,36 @@ from pathlib import Path
 
 from wirelap.errors import InputError
 
+PLANE = "{plane}"  # in a name, it stands for the 0, 1 and 2 of three files that hold a plane each
 _WILDCARD = re.compile(r"\*\*/|\*+|\?|\[[^]]+\]")
 
 
-def _matches(pattern: Path) -> dict[tuple[str, ...], Path]:
-    """The files, each under the text that the pattern's wildcards stand for in its name."""
-    if pattern.exists():
+def plane_files(path: Path) -> list[Path]:
+    """The three files that a name with `{plane}` stands for, or else the one."""
+    if PLANE not in str(path) or path.exists():
+        return [path]
+    return [Path(str(path).replace(PLANE, plane)) for plane in "012"]
+
+
+def find_files(pattern: Path) -> dict[tuple[str, ...], Path]:
+    """The files, each under the text that the pattern's wildcards stand for in its name.
+
+    `{plane}` stays in their names.
+    """
+    if any(file.exists() for file in plane_files(pattern)):
         return {(): pattern}
     # A folder that exists is no pattern, whatever its name holds.
     root = next(folder for folder in pattern.parents if folder.exists())
-    text = pattern.relative_to(root).as_posix()
-    names = sorted(glob.glob(text, root_dir=root, recursive=True))  # noqa: PTH207
-    if not names:
-        raise InputError(f"{pattern}: no such file")
-    literals = re.compile("(.*?)".join(map(re.escape, _WILDCARD.split(text))), re.DOTALL)
-    found = ((literals.fullmatch(Path(name).as_posix()), name) for name in names)
-    return {match.groups() if match else (name,): root / name for match, name in found}
+    text, files = pattern.relative_to(root).as_posix(), {}
+    literals = _WILDCARD.split(text)
+    for plane in "012" if PLANE in text else "0":
+        parts = (re.escape(literal.replace(PLANE, plane)) for literal in literals)
+        form = re.compile("(.*?)".join(parts), re.DOTALL)
+        for name in glob.glob(text.replace(PLANE, plane), root_dir=root, recursive=True):  # noqa: PTH207
+            if match := form.fullmatch(Path(name).as_posix()):
+                name = "".join(map(str.__add__, literals, [*match.groups(), ""]))
+            files[name] = match.groups() if match else (name,)
+    return {files[name]: root / name for name in sorted(files)}
 
 
 def pair_files(patterns: Sequence[Path], truth_patterns: Sequence[Path]) -> list[tuple[Path, Path]]:
@@ -33,7 +47,9 @@ def pair_files(patterns: Sequence[Path], truth_patterns: Sequence[Path]) -> list
     """
     pairs: dict[Path, Path] = {}
     for pattern, truth_pattern in zip(patterns, truth_patterns or patterns, strict=True):
-        inputs, truths = _matches(pattern), _matches(truth_pattern)
+        inputs, truths = find_files(pattern), find_files(truth_pattern)
+        if not inputs or not truths:
+            raise InputError(f"{truth_pattern if inputs else pattern}: no such file")
         for own, other, wanted in ((inputs, truths, truth_pattern), (truths, inputs, pattern)):
             for key in sorted(own.keys() - other.keys()):
                 raise InputError(f"{own[key]} is unpaired: no file of {wanted} goes with it")

@@ -1,4 +1,8 @@
-"""What a network trains on, and how frames become it."""
+"""`Sample`, which a network trains on, and how frames become it.
+
+The datasets and `Run.predict` both prepare their frames here, so that a network is applied to what
+it was trained on.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +12,7 @@ from numpy.typing import NDArray
 
 from wirelap.configs.training import DataConfig
 from wirelap.data.frame import Frame
+from wirelap.errors import InputError
 
 
 class Sample(NamedTuple):
@@ -19,6 +24,7 @@ class Sample(NamedTuple):
         live: `(1, C, T)` bool; false on dead channels and on padding.
         angle: `(1, C, T)`, the track's angle in degrees on signal pixels; empty if unknown.
         name: the file and the event, for messages.
+        anode: the ident of the anode whose map the rows follow, as text.
     """
 
     frame: NDArray[np.float32]
@@ -26,6 +32,7 @@ class Sample(NamedTuple):
     live: NDArray[np.bool_]
     angle: NDArray[np.float32]
     name: str
+    anode: str = ""
 
 
 def on_ticks(frame: Frame, ticks: range) -> Frame:
@@ -54,8 +61,24 @@ def rebinned(frame: Frame, config: DataConfig) -> Frame:
     return frame.rebinned(config.rebin)
 
 
+def check_finite(frame: Frame) -> None:
+    """Refuse NaN and infinity in a `(tags, C, T)` frame, except on dead channels."""
+    for layer, row, _ in np.argwhere(~np.isfinite(frame.data) & ~frame.dead)[:1]:
+        raise InputError(
+            f"event {frame.ident}: tag {frame.tags[layer]!r} holds NaN or infinity "
+            f"on channel {frame.channel_ids[row]}"
+        )
+
+
+def scaled(inputs: Frame, live: NDArray[np.bool_], config: DataConfig) -> NDArray[np.float32]:
+    """What the network is given of rebinned inputs."""
+    frame = np.where(live, inputs.data, np.float32(0))
+    frame /= config.scale
+    return frame
+
+
 def make_sample(
-    inputs: Frame, truth: Frame, dead: NDArray[np.bool_], config: DataConfig, name: str
+    inputs: Frame, truth: Frame, dead: NDArray[np.bool_], config: DataConfig, name: str, anode: str
 ) -> Sample:
     """Pair rebinned frames on the inputs' ticks; `dead` is `(C,)`, the map's dead channels.
 
@@ -68,6 +91,4 @@ def make_sample(
     signal = truth.data[:1] > config.threshold
     weighted = truth.data[1:]
     angle = np.divide(weighted, truth.data[:1], out=np.zeros_like(weighted), where=signal)
-    frame = inputs.data * live
-    frame /= config.scale
-    return Sample(frame, signal, live[None], angle, name)
+    return Sample(scaled(inputs, live, config), signal, live[None], angle, name, anode)

@@ -34,7 +34,8 @@ def causes(cells, frame):
 
 
 def test_the_verdict_is_true_short_and_on_any_row_order(cells, frame):
-    verdict = check(cells, iter([frame.on_rows(cells.channel_ids[::-1])]))
+    empty = replace(frame, data=frame.data[:, :0], dead=frame.dead[:, :0])
+    verdict = check(cells, iter([empty, frame.on_rows(cells.channel_ids[::-1])]))
     assert verdict and verdict.fits and verdict.untested == [] and verdict.mistakes == []
     assert verdict.hits == (frame.data > 0).sum() and min(verdict.charge_in_mp3.values()) > 0.95
     assert repr(verdict).startswith("Verdict(fits; in MP3: U ") and len(repr(verdict)) < 80

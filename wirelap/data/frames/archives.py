@@ -94,7 +94,8 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from error
 
 
-def _open_tar(path: Path) -> tarfile.TarFile:
+def open_tar(path: Path) -> tarfile.TarFile:
+    """Open a tar of any compression, so that damage is an error and never a silent end."""
     try:
         # Like Wire-Cell, read on past an end marker: archives are often joined with `cat`.
         return tarfile.open(path, tarinfo=_StrictHeader, ignore_zeros=True)
@@ -150,7 +151,7 @@ def tar_events(
             )
         return needed(ident, key)
 
-    with _open_tar(path) as archive, _open_tar(path) as follower:
+    with open_tar(path) as archive, open_tar(path) as follower:
         passing = partial(_tar_members, archive, follower)
         if _is_plain(archive):
             yield from _indexed(passing())

@@ -173,7 +173,8 @@ class Evidence:
         self._scores.append(score := matcher.score(hits))
         self._lit += len(hits.rows)
         weights = (hits.charge > 0, hits.charge)
-        self._by_row += np.stack([np.bincount(hits.rows, w, hits.shape[0]) for w in weights])
+        sums = [np.bincount(hits.rows, weight, hits.shape[0]) for weight in weights]
+        self._by_row += np.array(sums, float)
         if self._worst is None or score.unmatched > self._worst[2].unmatched:
             self._worst = frame.ident, hits, score
 

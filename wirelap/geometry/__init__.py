@@ -6,5 +6,16 @@ from wirelap.geometry.face import Face
 from wirelap.geometry.sources.wires_file import write_wires
 from wirelap.geometry.strips import Strips
 from wirelap.geometry.summary import summarize
+from wirelap.geometry.triples import CoarseMap
 
-__all__ = ["CellMap", "Detector", "Face", "Strips", "build", "load", "summarize", "write_wires"]
+__all__ = [
+    "CellMap",
+    "CoarseMap",
+    "Detector",
+    "Face",
+    "Strips",
+    "build",
+    "load",
+    "summarize",
+    "write_wires",
+]

@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from wirelap.configs import DetectorConfig
 from wirelap.errors import InputError
-from wirelap.geometry import map_file, polygons, rows
+from wirelap.geometry import map_file, polygons, rows, triples
 from wirelap.geometry.cells import Definition
 from wirelap.geometry.face import Face
+from wirelap.geometry.neighbors import find_neighbors
 from wirelap.geometry.wires import Bools, Floats, Ints
 
 
@@ -88,12 +89,28 @@ class CellMap:
         return int((repeats[:-1] | repeats[1:]).sum())
 
     def _sorted_triples(self) -> Ints:
-        keys: Ints = self.cells_chans[0].astype(np.int64)
-        for row in self.cells_chans[1:]:
-            keys *= len(self.channel_ids)
-            keys += row
+        keys = triples.keys_of(self.cells_chans, len(self.channel_ids))
         keys.sort()
         return keys
+
+    def find(self, rows: ArrayLike) -> Ints:
+        """(K,) the cell of each of (3, K) triples of rows: -1 if none, and the first if several."""
+        return self._lookup.find(rows)
+
+    @cached_property
+    def _lookup(self) -> triples.Lookup:
+        return triples.Lookup(self.cells_chans, len(self.channel_ids))
+
+    def coarsen(self, k: int) -> triples.CoarseMap:
+        """A map on which each k adjacent channels of a group are one row, or fewer at its end."""
+        return triples.coarsen(self, k)
+
+    def neighbors(self, wires: int = 1) -> Ints:
+        """(2, E) int64: the cells of one face whose three wire numbers differ by at most `wires`.
+
+        The edges are sorted, go both ways, and join no cell to itself.
+        """
+        return find_neighbors(self.face, self.wires, wires)
 
     def with_rows(self, channel_ids: ArrayLike | str) -> "CellMap":
         """The same cells for frames whose rows are `channel_ids`, or "ascending" or "spng"."""

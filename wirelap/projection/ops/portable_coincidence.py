@@ -59,7 +59,7 @@ def pieces_of(plan: Plan) -> Pieces:
 
 
 def coincidence(
-    pieces: Pieces, frame: Tensor, reduce: str, exclusive: bool
+    pieces: Pieces, frame: Tensor, reduce: str, exclusive: bool, combine: str = "prod"
 ) -> tuple[Tensor, Tensor]:
     """`mp2` and `mp3` of a (before, rows, after) frame of floats or bool."""
     hits, x = frame.dtype == torch.bool, frame.transpose(0, 1).flatten(1)
@@ -69,12 +69,12 @@ def coincidence(
         mp2 = _reduced(x.float(), runs, owners, "unsigned")[0] > 0
         mp2, mp3 = mp2 & ~x if exclusive else mp2, mp2 & x
     else:
-        how = "sum" if reduce != "amax" else "amax"
+        how = "sum" if reduce != "amax" else "max-plus" if combine == "sum" else "amax"
         empty = counts == 0  # such a row gets 0, even if it holds NaN
         both, own = (y.masked_fill(empty, 0) for y in (_reduced(x, runs, owners, how), x))
         both = both / counts.clamp_min(1) if reduce == "mean" else both
         mp2 = both[0] * (1 - own) if exclusive else both[0]
-        mp3 = own * both[1]
+        mp3 = own + both[1] if combine == "sum" else own * both[1]
     mp2, mp3 = (y.view_as(frame.transpose(0, 1)).transpose(0, 1).contiguous() for y in (mp2, mp3))
     return mp2, mp3
 
@@ -85,7 +85,7 @@ def coincidence(
 
 @torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _reduced(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
-    """From (rows, columns), stack `mp2` and what the frame is multiplied by to give `mp3`."""
+    """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`."""
     if how != "sum":
         runs = torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)  # repeats change no extreme
     if not is_scripting():  # noqa: SIM102
@@ -157,8 +157,9 @@ def _inner_loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
 
 def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     # With few columns, `gather` takes half the time of `index_select`.
-    a, b = runs.long().view(2, -1, 1).expand(-1, -1, kept.shape[1]).unbind(0)
-    products: Tensor = kept.gather(0, a).mul_(table.gather(0, b)).unflatten(0, runs.shape[1:])
+    index = runs.long().view(2, -1, 1).expand(-1, -1, kept.shape[1])
+    a, b = kept.gather(0, index[0]), table.gather(0, index[1])
+    joined: Tensor = (a.add_(b) if how == "max-plus" else a.mul_(b)).unflatten(0, runs.shape[1:])
     if how == "signed":
-        return torch.cat([products.amax(1), -products.amin(1)], 1)
-    return products.sum(1) if how == "sum" else products.amax(1)
+        return torch.cat([joined.amax(1), -joined.amin(1)], 1)
+    return joined.sum(1) if how == "sum" else joined.amax(1)

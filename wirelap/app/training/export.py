@@ -1,57 +1,28 @@
-"""`wirelap export`: the file, and the Wire-Cell settings that go with it."""
+"""`wirelap export`: a run's network as a file, and the Wire-Cell settings that go with it."""
 
 import json
+import re
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from wirelap.app.progress import note
-from wirelap.app.startup import importing_torch
-from wirelap.app.training.options import Map, Run
+from wirelap.app.training.options import Map, OwnModel, Run
+from wirelap.errors import InputError
 from wirelap.files import check_output
 
-if TYPE_CHECKING:
-    from wirelap.configs.training import DataConfig
 
-Plane = StrEnum("Plane", {name: name for name in "UVW"})  # type: ignore[misc]
+class Plane(StrEnum):
+    U = "U"
+    V = "V"
+    W = "W"
 
-_READOUT = 6000  # ticks; Wire-Cell's default
 
-
-def wirecell_settings(
-    data: "DataConfig", anode: int, model: Path, plane: int | None
-) -> list[dict[str, Any]]:
-    """The two components that run a TorchScript file on inputs prepared as in training."""
-    first, end = data.ticks or (0, _READOUT)
-    name = f"wirelap{anode}{'' if plane is None else 'uvw'[plane]}"
-    if plane is None:
-        outputs = {"planes": [0, 1, 2], "outtags": [f"dnnsp{anode}{p}" for p in "uvw"]}
-    else:
-        outputs = {"plane": plane, "outtag": f"dnnsp{anode}{'uvw'[plane]}"}
-    finder = {
-        "anode": f"AnodePlane:apa{anode}",
-        "forward": f"TorchService:{name}",
-        "intags": [tag if tag[-1:].isdigit() else f"{tag}{anode}" for tag in data.inputs],
-        "decon_charge_tag": f"decon_charge{anode}",
-        **outputs,
-        "sort_chanids": True,
-        "nchunks": 1,
-        "input_scale": 1 / data.scale,
-        "input_offset": 0.0,
-        "tick0": first,
-        # Wire-Cell's rebinning writes past its array unless the bins come out even.
-        "nticks": -((first - end) // data.rebin) * data.rebin,
-        "tick_per_slice": data.rebin,
-        "mask_thresh": 0.5,
-    }
-    kind = "DNNROIFindingMultiPlane" if plane is None else "DNNROIFinding"
-    service = {"model": str(model.resolve()), "device": "cpu"}
-    return [
-        {"type": "TorchService", "name": name, "data": service},
-        {"type": kind, "name": name, "data": finder},
-    ]
+class Host(StrEnum):
+    spng = "spng"
+    dnnroi = "dnnroi"
 
 
 def export(
@@ -62,32 +33,78 @@ def export(
     plane: Annotated[
         Plane | None, Option(case_sensitive=False, help="One plane of a baseline network.")
     ] = None,
+    host: Annotated[
+        Host | None,
+        Option(help="What runs it in Wire-Cell. Default: spng, or with --plane dnnroi."),
+    ] = None,
+    rows: Annotated[
+        str | None,
+        Option(
+            metavar="IDS",
+            help="The channel of each row, as in 0-799,1199-800,... Default: the host's order.",
+        ),
+    ] = None,
+    anode: Annotated[
+        int | None, Option(metavar="ID", help="The anode's ident. Default: the run's first.")
+    ] = None,
     detector: Map = None,
+    model: OwnModel = None,
 ) -> None:
     """Write a run's network as a file that needs only torch, and print Wire-Cell's settings."""
-    export_run(run, detector, output, None if plane is None else "UVW".index(plane))
+    from wirelap.models import export as files
+    from wirelap.models import wirecell
+    from wirelap.models.runs import load_run
 
-
-def export_run(run: Path, detector: str | None, output: Path, plane: int | None) -> None:
-    """Write the file. For TorchScript, print the settings as JSON, which is Jsonnet too."""
-    with importing_torch():
-        from wirelap.app.training.setup import configured, first_map
-        from wirelap.models.export import SUFFIXES, export, shortest_pt2
-        from wirelap.models.runs import Checkpoint
-
-    checkpoint = Checkpoint.load(run)
-    config = configured(checkpoint.config, detector)
-    check_output(output, SUFFIXES, checkpoint.path)
-    cells, tags = first_map(config), len(config.data.inputs)
-    network = checkpoint.network(cells)
-    export(network, cells, tags, output, plane)
-    rows = len(cells.planes) if plane is None else (cells.planes == plane).sum()
-    note(f"{output}: takes (1, {tags}, {rows}, ticks), with rows by plane and then by channel ID")
+    trained = load_run(run, model, detector=detector, anode=anode)
+    check_output(output, files.SUFFIXES, trained.path)
+    cells, data = trained.cells, trained.config.data
+    index = None if plane is None else "UVW".index(plane)
+    chosen = wirecell.choose_host(host.value if host else None, index)
+    if rows is not None and chosen == "dnnroi":
+        raise InputError("--rows is for --host spng; the DNN-ROI finder sorts its rows by ID")
+    ids = (
+        _parse(rows, len(cells.planes))
+        if rows
+        else wirecell.row_order(cells, index, chosen).tolist()
+    )
+    files.export(trained.network, cells, len(data.inputs), output, index, ids)
+    note(f"{output}: takes (1, {len(data.inputs)}, {len(ids)}, ticks): {', '.join(data.inputs)}")
+    note(f"Its rows are the channels {_format(ids)}")
     if output.suffix.lower() == ".pt2":
-        note(f"It needs {shortest_pt2(network)} ticks or more. Wire-Cell loads .ts, not .pt2.")
+        shortest = files.shortest_pt2(trained.network)
+        note(f"It needs {shortest} ticks or more. Wire-Cell loads .ts, not .pt2.")
         return
-    anodes = list(dict.fromkeys(anode for anode, _ in cells.faces))
+    anodes = list(dict.fromkeys(ident for ident, _ in cells.faces))
     if len(anodes) > 1:
-        note(f"The map spans anodes {anodes}: the AnodePlane must hold the channels of them all.")
-    note("Wire-Cell settings; put in your own AnodePlane's name and your readout's nticks:")
-    print(json.dumps(wirecell_settings(config.data, anodes[0], output, plane), indent=2))
+        note(f"The map spans anodes {anodes}: Wire-Cell must pass the channels of them all.")
+    if chosen == "spng":
+        if not rows and wirecell.spng_order(cells) is None:
+            note("SPNG's order for this detector is not known, so that is by plane and then by ID.")
+        note("SPNGFrameToTdm logs its order as `chids`. If that differs, give it with --rows.")
+    else:
+        note("Put in your own AnodePlane's name, and your readout's nticks.")
+        if plane is None:
+            note("DNNROIFindingMultiPlane is only in Wire-Cell 0.35 and 0.36.")
+    needed = json.dumps(wirecell.sigproc_settings(data))
+    note(f"An OmnibusSigProc that makes the input needs {needed}, or the output is empty.")
+    print(json.dumps(wirecell.settings(data, anodes[0], output, index, chosen), indent=2))
+
+
+def _parse(text: str, most: int) -> list[int]:
+    """The IDs in ranges such as `0-799,1199->800`, which include their ends."""
+    ids: list[int] = []
+    for part in text.replace(",", " ").split():
+        if not (ends := re.fullmatch(r"(\d{1,18})(?:->?(\d{1,18}))?", part)):
+            raise InputError(f"--rows takes ranges of IDs such as 0-799,1199-800, not {part!r:.40}")
+        first, last = int(ends[1]), int(ends[2] or ends[1])
+        if len(ids) + abs(last - first) >= most:
+            raise InputError(f"--rows lists more than the map's {most:,} channels")
+        ids += range(first, last + 1) if first <= last else range(first, last - 1, -1)
+    return ids
+
+
+def _format(ids: list[int]) -> str:
+    """The ranges that `_parse` reads as these IDs, which are distinct."""
+    starts = [i for i in range(len(ids)) if not i or abs(ids[i] - ids[i - 1]) != 1]
+    spans = zip(starts, [*starts[1:], len(ids)], strict=True)
+    return ",".join(f"{ids[a]}-{ids[b - 1]}" if b - a > 1 else f"{ids[a]}" for a, b in spans)

@@ -7,7 +7,6 @@ every parameter (`parametric`), or changes some of a wires file's (`variants`).
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,14 +121,3 @@ def _check_dead(config: DetectorConfig, faces: list[FaceWires]) -> None:
                 f"dead_channels: no channel has the ID {channel}; "
                 f"they run from {known.min()} to {known.max()}"
             )
-
-
-@dataclass
-class Opened:
-    faces: tuple[Face, ...]
-    wiring: Wiring
-
-
-def open_detector(source: Source, anode: str) -> Opened:
-    wiring = read_source(source)
-    return Opened(measure_faces(choose_anodes(by_anode(wiring.faces), anode)), wiring)

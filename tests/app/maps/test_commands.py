@@ -132,7 +132,7 @@ def test_torch_is_not_imported(command):
 
 
 def test_the_new_detector_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/new_detector.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/new_detector.py"), run_name="__main__")
     assert wl.build("my-tpc.json.bz2").fingerprint == wl.load("my-tpc.h5").fingerprint
     assert wl.load("my-tpc.h5").count_ambiguous() == 0
     assert "45.0" in capsys.readouterr().out

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import wirelap as wl
+from tests.app.training.helpers import config
 from wirelap.configs.training import DataConfig, TrainingConfig
 from wirelap.models import wirecell
 from wirelap.models.networks import build_network
-from wirelap.models.runs import Checkpoint
+from wirelap.models.runs import Checkpoint, load_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:.*channel IDs differ")
 DATA = {"inputs": ["loose_lf", "mp2_roi"], "ticks": [1000, 3000], "rebin": 7, "scale": 2000.0}
@@ -20,12 +21,12 @@ SPNG = np.r_[0:400, 400:800, 1199:799:-1, 1599:1199:-1, 2080:2560, 1600:2080]
 
 def make_run(folder, detector):
     model = {"kind": "unet", "width": 2, "depth": 0}
-    config = TrainingConfig(detector=str(detector), model=model, data=DATA)
+    settings = TrainingConfig(detector=str(detector), model=model, data=DATA)
     cells = wl.build(detector)
     torch.manual_seed(0)
-    network = build_network(cells, 2, config.model)
+    network = build_network(cells, 2, settings.model)
     state = {"network": network.state_dict()}
-    Checkpoint(folder / "last.ckpt", config, cells.fingerprint, 0, state).save()
+    Checkpoint(folder / "last.ckpt", settings, cells.fingerprint, 0, state).save()
     return network, cells
 
 
@@ -94,9 +95,21 @@ def test_the_rows_of_another_detector(cli, tmp_path):
         assert run.returncode == 2 and cause in run.stderr
 
 
+@pytest.mark.parametrize("name", ["a.ts", pytest.param("a.pt2", marks=pytest.mark.long)])
+def test_a_users_class_on_another_anode(name, ok, train):
+    own = {"model__kind": "own.py:Net", "detector": "unlike.toml"}
+    train(config(**own), "-o", "run", "--steps", 1)
+    ok("export", "run", "-o", name, "--model", "own.py:Net", "--anode", 5)
+    run = load_run("run", "own.py:Net", anode=5)
+    saved = torch.jit.load(name) if name == "a.ts" else torch.export.load(name).module()
+    frame = torch.randn(1, 2, len(run.cells.planes), 11)
+    torch.testing.assert_close(saved(frame), run.network(frame).sigmoid())
+
+
 def test_a_full_disk_keeps_the_old_file(cli, protodune, tmp_path):
     resource = pytest.importorskip("resource")
-    (path := tmp_path / "a.ts").write_text("old")
+    (folder := tmp_path / "out").mkdir()
+    (path := folder / "a.ts").write_text("old")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (9000, before[1]))
     try:
@@ -104,4 +117,4 @@ def test_a_full_disk_keeps_the_old_file(cli, protodune, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (run.returncode, run.stderr) == (2, f"wirelap: {path}: File too large\n")
-    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "old" and list(folder.iterdir()) == [path]

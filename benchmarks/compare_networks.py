@@ -1,7 +1,8 @@
 """Does looking across planes find more of the steep tracks?
 
 Trains each network from three seeds, on the same events, and scores the ROI efficiency on U and V
-where their ROI purity is 90%. Finished runs in the output folder are used again.
+where their ROI purity is 90%. `--tracks 12` makes the events busy, so that ghosts matter. Finished
+runs in the output folder are used again.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from wirelap.models.runs import CACHE, Checkpoint, load_run
 
 INDUCTION, PURITY, STEEP = (0, 1), 0.9, (80, 90)
 LOCAL_PURITY = 0.8  # for a second figure, among the ROIs near steep tracks alone
+HELD_OUT_TRACKS = 600
 BINS = list(pairwise(ANGLE_EDGES))
 
 
@@ -70,6 +72,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", default=["unet", "stacked-unet", "cross-plane"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--tracks", type=int, default=3, help="in each event")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/compare"))
     args = parser.parse_args()
@@ -78,9 +81,12 @@ def main():
     for kind in args.kinds:
         model, results = model_of(kind, cells, config), []
         for seed in args.seeds:
-            run = args.output / f"{kind}-{seed}"
+            run = args.output / f"{kind}-{args.tracks}-tracks-{seed}"
             changes = {"seed": seed, "model": model, "training": {"steps": args.steps}}
-            changes["simulation"] = {"held_out": 200}
+            changes["simulation"] = {
+                "tracks": args.tracks,
+                "held_out": HELD_OUT_TRACKS // args.tracks,
+            }
             train_run(args.config, changes, run, True, args.device)
             scores = scored(run, cells, choose_device(args.device))
             overall = [scores.efficiency_at(PURITY, INDUCTION, b) for b in (STEEP, *BINS)]
@@ -103,7 +109,7 @@ def main():
     heads.append("80-90°, local")
     for row in (heads, ["---"] * len(heads), *rows, ["true ROIs", "", "", *rois, rois[0]]):
         print("|", " | ".join(row), "|")
-    draw(efficiencies, args.output / "comparison.png")
+    draw(efficiencies, args.output / f"comparison-{args.tracks}-tracks.png")
 
 
 if __name__ == "__main__":

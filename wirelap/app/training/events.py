@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 from wirelap.app.progress import note, progress
@@ -61,13 +60,13 @@ def contradiction(anodes: Anodes, why: str, source: Path) -> InputError:
 
 def _require_fit(events: FileEvents, anodes: Anodes, anode: str) -> None:
     """Test the truth, which has no noise, as the cache holds it."""
-    cells = anodes.cells(anode)
-    keys = sorted(events.keys, key=lambda key: key.truth.source)
-    files = [list(own) for _, own in groupby(keys, lambda key: key.truth.source)]
-    projector = Projector(cells)
-    for own in files[:: -(-len(files) // _TESTED_FILES)]:
-        truths = (key.truth.read(key.ident, anode, cells.channel_ids) for key in own)
-        with naming(f"{own[0].truth.source}, on anode {anode} of the detector {cells.source}"):
+    cells, keys = anodes.cells(anode), sorted(events.keys, key=lambda key: key.truth.source)
+    projector, sources = Projector(cells), [key.truth.source for key in keys]
+    starts = [i for i, source in enumerate(sources) if i == 0 or source != sources[i - 1]]
+    for start in starts[:: -(-len(starts) // _TESTED_FILES)]:
+        # A file may hold too few events to tell, so the test runs on into the next.
+        truths = (key.truth.read(key.ident, anode, cells.channel_ids) for key in keys[start:])
+        with naming(f"{sources[start]}, on anode {anode} of the detector {cells.source}"):
             require_fit(cells, (replace(t, data=t.data[0]) for t in truths), projector)
 
 

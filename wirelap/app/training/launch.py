@@ -6,6 +6,7 @@ however the tasks were laid out.
 """
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -61,6 +62,8 @@ def launched(config: LoopConfig, device: torch.device) -> Iterator[Fabric]:
         precision=precision,
         plugins=[_TaskAsNode()],
     )
+    # torch 2.13 has a new name for it, which 2.11 does not know.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     fabric.launch()
     try:
         yield fabric

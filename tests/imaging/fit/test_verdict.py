@@ -75,6 +75,14 @@ def test_miswiring_is_named_without_tracks(cable, cause, cells):
     assert check(cells, points) and cause in causes(cells, rewired(points, cable))[0]
 
 
+def test_a_few_stray_hits_name_no_miswiring(cells):
+    random = np.random.default_rng(0)
+    data = (random.random((1280, 900)) < 0.01 * (cells.planes < 2)[:, None]).astype(np.float32)
+    data[900, 100] = data[1100, 500] = 1
+    with pytest.raises(wl.InputError, match="cannot test a map"):
+        check(cells, wl.Frame(0, data, cells.channel_ids, data < 0))
+
+
 def test_a_face_with_no_charge_is_named_as_untested(cells, frame):
     data = frame.data.copy()
     data[cells.wire_rows(1, 2)] = 0

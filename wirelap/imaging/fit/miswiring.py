@@ -95,7 +95,7 @@ def _one_place(
             own = np.flatnonzero(moved[hits.rows] != hits.rows)
             charge, now = hits.charge[own], mp2[moved[hits.rows[own]], hits.columns[own]]
             outside, left = charge @ ~matched[own], charge @ ~now
-            if outside - left < (0.002 if mends else 0.03) * score.total[plane]:
+            if outside - left < (0.002 if mends else 0.03) * score.total.max():
                 continue
             if left > outside / (1.5 if mends else 4):
                 continue

@@ -26,9 +26,9 @@ _SLICE = 4000.0  # ns, about the length of a pulse
 _NOISE_SIGMAS = 5
 _ENOUGH_SLICES = 40  # with charge, on each plane
 _CONTRADICTS = 0.25  # the greatest excess; another detector's frames have about 0
-_ENOUGH_ALONE = 5
+_ENOUGH_ALONE = 5  # slices in which U, and V, alone has signal
 _FITS = 0.75  # the excess at which no more events are looked at
-_CHAIN = 6  # rows
+_CHAIN = 6  # the adjacent rows that make a track
 _TOGETHER = 0.7  # the least correlation of two planes' sums over time
 
 

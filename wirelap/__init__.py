@@ -7,12 +7,16 @@ from wirelap import operator_hook
 from wirelap.errors import InputError
 
 if TYPE_CHECKING:
+    from wirelap.app.plots.frames import plot_frame
     from wirelap.app.plots.maps import plot_map
     from wirelap.configs import DetectorConfig
     from wirelap.data import Frame, read_frames, write_frames
     from wirelap.geometry import CellMap, Detector, build, load
     from wirelap.imaging.fit import check
+    from wirelap.imaging.hits import match_hits
+    from wirelap.models.runs import load_run
     from wirelap.projection import ActiveCells, PersistentIndex, Projector, portable, step
+    from wirelap.projection.cellwise import NotFusedWarning
 
 __version__ = "0.1.0"
 
@@ -23,11 +27,15 @@ __all__ = [
     "DetectorConfig",
     "Frame",
     "InputError",
+    "NotFusedWarning",
     "PersistentIndex",
     "Projector",
     "build",
     "check",
     "load",
+    "load_run",
+    "match_hits",
+    "plot_frame",
     "plot_map",
     "portable",
     "read_frames",
@@ -37,12 +45,16 @@ __all__ = [
 
 # Each name's module is imported on first use, so that working with maps never pays for torch.
 _MODULES = {
+    "app.plots.frames": ("plot_frame",),
     "app.plots.maps": ("plot_map",),
     "configs": ("DetectorConfig",),
     "data": ("Frame", "read_frames", "write_frames"),
     "geometry": ("CellMap", "Detector", "build", "load"),
     "imaging.fit": ("check",),
+    "imaging.hits": ("match_hits",),
+    "models.runs": ("load_run",),
     "projection": ("ActiveCells", "PersistentIndex", "Projector", "portable", "step"),
+    "projection.cellwise": ("NotFusedWarning",),
 }
 
 

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+import wirelap as wl
+from wirelap.geometry.sources import wires_file
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
 CAPPED = """
 import os, resource
@@ -39,6 +42,15 @@ def test_too_many_cells(keys, limit, tmp_path):
     assert limit in refusal(tmp_path / "big.toml")
 
 
+def test_a_wires_file_over_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(wires_file, "_KEPT_BYTES", 1000)
+    monkeypatch.setattr(wires_file, "MAX_FILE_BYTES", 2**21)
+    (path := tmp_path / "big.json.bz2").write_bytes(bz2.compress(b" " * 2**20) * 2000)
+    with pytest.raises(wl.InputError, match="over the limit of 1 GiB"):
+        wl.build(path)
+
+
+@pytest.mark.long
 def test_a_wires_file_over_1_gib(tmp_path):
     (tmp_path / "big.json.bz2").write_bytes(bz2.compress(b" " * 2**24) * 200)
     assert "1 GiB" in refusal(tmp_path / "big.json.bz2")

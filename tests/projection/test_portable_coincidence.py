@@ -39,6 +39,9 @@ def frames(kind, *shape, seed=0):
     if "NaN" in kind:
         x[torch.rand(*shape, generator=generator) < 0.02] = torch.nan
         x[..., -1, :] = torch.nan
+    if "infinity" in kind:
+        x = x.round()  # for zeros
+        x[x.abs() >= 2] *= torch.inf
     return x
 
 
@@ -48,6 +51,7 @@ def assert_exact(found, index, x, *options):
 
 
 KINDS = ["positive", "signed", "positive with NaN", "signed with NaN"]
+KINDS += ["positive with infinity", "signed with infinity"]
 
 
 @pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
@@ -61,6 +65,17 @@ def test_any_index_and_frame(reduce, seed, kind, exclusive, scrambled):
     assert_exact(model(x), index, x, reduce, exclusive)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_greatest_sums(kind):
+    x = frames(kind, 2, SIZE, 30)
+    u, v, w = oracle.gather(INDEX, x)
+    mp2 = oracle.scatter(INDEX, SIZE, [v + w, u + w, u + v], "amax")
+    mp3 = torch.where(torch.isin(torch.arange(SIZE), INDEX)[:, None], x + mp2, 0)
+    pieces = wl.portable(Model()).proj._pieces
+    found = portable_coincidence.coincidence(pieces, x, "amax", False, "sum")
+    torch.testing.assert_close(found, (mp2, mp3), equal_nan=True, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_hits(exclusive):
     hits = frames("signed", 2, SIZE, 7) > 0.5
@@ -68,10 +83,12 @@ def test_hits(exclusive):
     assert torch.equal(wl.portable(Model("amax", exclusive))(hits), wanted)
 
 
-def test_infinity_times_zero_is_nan():
-    index = torch.tensor([[0, 0], [1, 1], [2, 3]])
-    x = torch.tensor([[1.0], [torch.inf], [0.0], [1.0]])
-    assert_exact(wl.portable(Model(index=index, size=4))(x), index, x)
+@pytest.mark.parametrize("reduce", ["amax", "sum"])
+def test_infinity_times_zero_is_nan(reduce):
+    index = torch.tensor([[0, 0, 0], [1, 1, 1], [2, 3, 4]])
+    runs = [[-1, 0, 2], [0, 1, 2], [-1, 1, 2], [1, 2, 3]]
+    x = torch.tensor([[1, torch.inf, *run] for run in runs]).T
+    assert_exact(wl.portable(Model(reduce, index=index, size=5))(x), index, x, reduce)
 
 
 def test_a_zero_product_has_its_gradient():
@@ -90,11 +107,18 @@ def saved(model, form):
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-@pytest.mark.parametrize("form", ["ts", "pt2"])
-@pytest.mark.parametrize("reduce", ["amax", "mean"])
+@pytest.mark.parametrize(
+    ("reduce", "form"),
+    [
+        ("amax", "ts"),
+        ("mean", "ts"),
+        ("amax", "pt2"),
+        pytest.param("mean", "pt2", marks=pytest.mark.long),
+    ],
+)
 def test_a_file_takes_frames_unlike_its_example(reduce, form):
     model = saved(wl.portable(Model(reduce)), form)
-    for kind, ticks in zip(KINDS, (2, 513, 3, 9), strict=True):
+    for kind, ticks in zip(KINDS, (2, 513, 3, 9, 20, 20), strict=True):
         x = frames(kind, 2, SIZE, ticks)
         assert_exact(model(x), INDEX, x, reduce)
 

@@ -5,8 +5,8 @@ to four consecutive rows of the frame, so that a run of cells takes two rows of 
 product. Each channel's runs are cut into pieces of one length. A loop goes through the pieces, in
 blocks that fit in the cache, and reduces each to one row. Those rows then go to their channels.
 
-The loop stays a loop in a saved file. Unrolled, it would take minutes to export, and TorchScript
-would keep the products of all its blocks at once.
+The loop stays a loop in a saved file. Unrolled, it would be thousands of operators, and
+TorchScript would keep the products of all its blocks at once.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ BLOCK = 16  # pieces
 
 
 class Pieces(NamedTuple):
-    """No buffers: a saved file then holds them only if it uses them."""
+    """An index's runs. They are not buffers, so a saved file holds them only if it uses them."""
 
     runs: Tensor  # (outer, inner, 2, BLOCK, PIECE): two table rows a run; -1 pads a piece
     owners: Tensor  # (outer * inner * BLOCK,): each piece's row; `size` for a filler
@@ -85,46 +85,75 @@ def coincidence(
 
 @torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _reduced(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
-    """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`."""
-    if how != "sum":
-        runs = torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)  # repeats change no extreme
+    """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`.
+
+    `how` is "sum" or "amax" of the products, or "max-plus", the greatest sum. "amax" is done in
+    one of two ways: "unsigned" finds only the greatest product, and "signed" the least too.
+    """
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
             return _exported(x, runs, owners, how)
+    way = how
     if how == "amax":
-        how = "signed" if x.is_meta or bool(_needs_minima(x)) else "unsigned"
+        way = "signed" if x.is_meta or bool((x < 0).any()) else "unsigned"
     parts = x.chunk(x.shape[1] // 1024 + 1, 1)  # so that a block fits in the cache
-    return torch.cat([_in_one_way(part.contiguous(), runs, owners, how) for part in parts], 2)
-
-
-def _exported(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
-    if how != "amax":
-        return _in_one_way(x, runs, owners, how)
-    signed, unsigned = (partial(_in_one_way, how=way) for way in ("signed", "unsigned"))
-    both: Tensor = torch.cond(_needs_minima(x), signed, unsigned, (x, runs, owners))
+    both = torch.cat([_in_one_way(part.contiguous(), runs, owners, way) for part in parts], 2)
+    if x.is_meta or bool(x.isinf().any()):
+        return both.masked_fill(_hidden_nans(x, runs, owners, how), float("nan"))
     return both
 
 
-def _needs_minima(x: Tensor) -> Tensor:
-    """Probabilities do not. An infinity does, since it makes NaN with a zero."""
-    return ((x < 0) | x.isinf()).any()
+def _exported(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
+    def no_nans(x: Tensor, *_: Tensor) -> Tensor:
+        return x.new_zeros(x.shape, dtype=torch.bool)
+
+    both: Tensor
+    if how == "amax":
+        signed, unsigned = (partial(_in_one_way, how=way) for way in ("signed", "unsigned"))
+        both = torch.cond((x < 0).any(), signed, unsigned, (x, runs, owners))
+    else:
+        both = _in_one_way(x, runs, owners, how)
+    find = partial(_hidden_nans, how=how)
+    nans = torch.cond(x.isinf().any(), find, no_nans, (x.detach(), runs, owners))
+    return both.masked_fill(nans, float("nan"))
 
 
 def _in_one_way(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
     if how == "sum":  # padding reads a row of zeros
-        kept, table = (pad(x, [0, 0, 1, 0]), pad(_table(x, how), [0, 0, 1, 0]))
-        found = _loop(runs + 1, kept, table, how)
+        found = _loop(runs + 1, pad(x, [0, 0, 1, 0]), pad(_table(x, how), [0, 0, 1, 0]), how)
     else:
+        runs = _repeating(runs)
         found = _loop(runs, x, _table(x, how), how)
     if how == "signed":  # a run's extreme products are among those with its greatest and least row
         found = torch.maximum(found, _loop(runs, x, -_table(-x, how), how))
-    reduce, neutral = ("sum", 0.0) if how == "sum" else ("amax", float("-inf"))
-    rows = found.new_full([x.shape[0] + 1, found.shape[1]], neutral)
-    rows = rows.scatter_reduce(0, owners.long().unsqueeze(1).expand_as(found), found, reduce)[:-1]
+    rows = _to_rows(found, owners, x, how)
     if how != "signed":
         return torch.stack([rows, rows])
     high, negated_low = rows.unflatten(1, [2, x.shape[1]]).unbind(1)
     return torch.stack([high, torch.where(x < 0, -negated_low, high)])
+
+
+def _hidden_nans(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
+    """Where an infinity makes NaN with a row of a run, but not with the run's sum or maximum."""
+    if how == "max-plus":
+        kept, table = x.isposinf(), _table(x.isneginf().float(), "amax")
+    elif how == "sum":  # a zero, or both signs
+        kept, table = x.isinf(), _table((x <= 0).float(), how) * _table((x >= 0).float(), how)
+    else:
+        kept, table = x.isinf(), _table((x == 0).float(), "amax")
+    found = _loop(_repeating(runs), kept.float(), table, "unsigned")
+    return _to_rows(found, owners, x, "amax") > 0
+
+
+def _repeating(runs: Tensor) -> Tensor:
+    """With a piece's first run in place of its padding, which changes no extreme."""
+    return torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)
+
+
+def _to_rows(found: Tensor, owners: Tensor, x: Tensor, how: str) -> Tensor:
+    reduce, neutral = ("sum", 0.0) if how == "sum" else ("amax", float("-inf"))
+    rows = found.new_full([x.shape[0] + 1, found.shape[1]], neutral)
+    return rows.scatter_reduce(0, owners.long().unsqueeze(1).expand_as(found), found, reduce)[:-1]
 
 
 def _table(x: Tensor, how: str) -> Tensor:

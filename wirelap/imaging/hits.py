@@ -22,7 +22,8 @@ from wirelap.geometry.rows import rows_of
 from wirelap.memory import available_memory
 from wirelap.projection.backends.compiling import helper, kernel
 
-Ints, Floats = NDArray[np.int64], NDArray[np.float64]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 BYTES_A_POINT = 250  # at the peak, while the times and chi² are computed
 _FIRST_GUESS = 32  # points for each hit; with more, the search is run again

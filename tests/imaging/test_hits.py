@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import wirelap as wl
 from wirelap.imaging import hits as matching
-from wirelap.imaging.hits import match_hits
 
 
 def detector(seed):
@@ -49,7 +48,7 @@ def random_hits(cells, rng, count, whole=False):
 )
 def test_equals_brute_force(cells, seed, count, whole, tolerance):
     hits = random_hits(cells, np.random.default_rng(seed), count, whole)
-    found = match_hits(cells, *hits, tolerance)
+    found = wl.match_hits(cells, *hits, tolerance)
     ours = sorted(map(tuple, torch.vstack([found.cell, found.hits]).T.tolist()))
     assert ours == sorted(brute_force(cells, *hits, tolerance))
     assert found.time.isfinite().all() and found.chi2.isfinite().all()
@@ -59,7 +58,7 @@ def test_time_and_chi2_with_their_gradients(monkeypatch):
     monkeypatch.setattr(matching, "_FIRST_GUESS", 0)
     ids, *rest = random_hits(MAPS[1], np.random.default_rng(0), 80)
     times, widths = (torch.tensor(x, requires_grad=True) for x in rest)
-    found = match_hits(MAPS[1], ids, times, widths)
+    found = wl.match_hits(MAPS[1], ids, times, widths)
     t, weights = times[found.hits], widths[found.hits] ** -2
     mean = (t * weights).sum(0) / weights.sum(0)
     chi2 = ((t - mean) ** 2 * weights).sum(0)
@@ -73,7 +72,7 @@ def test_time_and_chi2_with_their_gradients(monkeypatch):
 
 def test_a_hit_with_no_width_fixes_the_time():
     cells = MAPS[0]
-    found = match_hits(cells, cells.channel_ids[cells.cells_chans[:, 7]], [9, 10, 12], [1, 0, 2])
+    found = wl.match_hits(cells, cells.channel_ids[cells.cells_chans[:, 7]], [9, 10, 12], [1, 0, 2])
     assert (found.cell.tolist(), found.time.tolist(), found.chi2.tolist()) == ([7], [10], [2])
 
 
@@ -93,15 +92,15 @@ def test_a_hit_with_no_width_fixes_the_time():
 )
 def test_bad_hits_are_named(hits, message):
     with pytest.raises(wl.InputError, match=message):
-        match_hits(MAPS[0], *hits)
+        wl.match_hits(MAPS[0], *hits)
 
 
 def test_no_hits_give_no_points():
-    assert match_hits(MAPS[0], [], [], []).hits.shape == (3, 0)
+    assert wl.match_hits(MAPS[0], [], [], []).hits.shape == (3, 0)
 
 
 def test_too_many_points_are_refused(monkeypatch):
     monkeypatch.setattr(matching, "available_memory", lambda: 1000 * matching.BYTES_A_POINT)
     ids = MAPS[0].channel_ids.repeat(200)
     with pytest.raises(wl.InputError, match="over 1,000 space points"):
-        match_hits(MAPS[0], ids, np.ones(len(ids)), np.ones(len(ids)))
+        wl.match_hits(MAPS[0], ids, np.ones(len(ids)), np.ones(len(ids)))

@@ -183,7 +183,7 @@ def _points(table: _Crossings, hits: _Hits) -> Ints:
     """(4, n): the cell and the three hits of each point."""
     uv, w = np.flatnonzero(hits.plane < 2), np.flatnonzero(hits.plane == 2)
     uv, w = uv[hits.start[uv].argsort(kind="stable")], w[np.lexsort((hits.start[w], hits.rank[w]))]
-    induced, collected = (_Hits(*(field[order] for field in hits)) for order in (uv, w))
+    induced, collected = (_Hits._make(field[order] for field in hits) for order in (uv, w))
     first = collected.rank.searchsorted(np.arange(len(table.rank) + 1))
     most = int(min(available_memory() / BYTES_A_POINT, 2**40))
     count = min(_FIRST_GUESS * len(hits.time), most)

@@ -5,6 +5,7 @@ also how operators and autograd's graph are built. A new torch can break this fi
 exception is `PersistentIndex._apply`, which overrides a method of `nn.Module`.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,9 @@ from torch.utils import _python_dispatch, _pytree
 
 # These go through the tensors and other items of nested lists, tuples and dicts.
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+
+# `map` over a tensor's first axis, as a loop that `torch.export` keeps a loop.
+mapped: Callable[..., Tensor] = torch._higher_order_ops.map
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
@@ -36,6 +40,11 @@ def tracked(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return transformed()
+
+
+def compiler_loaded() -> bool:
+    """Whether anything may have been given to `torch.compile`, whose import takes seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 def tracing() -> bool:

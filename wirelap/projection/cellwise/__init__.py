@@ -7,7 +7,6 @@ what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled 
 `eager.py` chooses between those, and `traced.py` serves torch's compilers and transforms.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -58,7 +57,7 @@ def _with_values(job: Job) -> Outcome:
 
 def _uncompiled(job: Job) -> Outcome:
     # After a graph break, the compiler would go on trying each function that is called.
-    compiler = "torch._dynamo" in sys.modules
+    compiler = torch_private.compiler_loaded()
     run: Any = torch.compiler.disable(_with_values) if compiler else _with_values
     outcome: Outcome = run(job)
     return outcome

@@ -6,7 +6,6 @@ through the same operators have equal tapes, and `rerun` repeats a tape on other
 `recording.py` uses that in backward, and `fusing/` translates a tape into one kernel.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from math import nan
@@ -17,7 +16,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from wirelap.errors import InputError
-from wirelap.projection.torch_private import OperatorMode, ordinary, signature, tree_leaves
+from wirelap.projection.torch_private import (
+    OperatorMode,
+    compiler_loaded,
+    ordinary,
+    signature,
+    tree_leaves,
+)
 
 # Taping sets flags of torch's that all threads share.
 _ONE_AT_A_TIME = RLock()
@@ -149,15 +154,14 @@ class Tape(OperatorMode):
 
     @contextmanager
     def rolling(self) -> Iterator[None]:
-        # What the user has compiled runs as it was written, or its operators would not show.
-        compiler = "torch._dynamo" in sys.modules
         # A cached cast of a weight would tie the graph of one call to that of another.
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
             with (
                 _ONE_AT_A_TIME,
-                torch.compiler.set_stance("force_eager") if compiler else nullcontext(),
+                # What the user has compiled runs as written, or its operators would not show.
+                torch.compiler.set_stance("force_eager") if compiler_loaded() else nullcontext(),
                 self,
             ):
                 yield

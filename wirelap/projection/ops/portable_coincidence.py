@@ -9,7 +9,6 @@ The loop stays a loop in a saved file. Unrolled, it would be thousands of operat
 TorchScript would keep the products of all its blocks at once.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import isqrt
 from typing import NamedTuple
@@ -21,8 +20,8 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
 from wirelap.projection.plan import Plan
+from wirelap.projection.torch_private import mapped
 
-_mapped: Callable[..., Tensor] = torch._higher_order_ops.map
 PIECE = 128  # runs
 BLOCK = 16  # pieces
 
@@ -173,14 +172,14 @@ def _loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     """
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
-            return _mapped(partial(_inner_loop, how=how), runs, kept, table).flatten(0, 1)
+            return mapped(partial(_inner_loop, how=how), runs, kept, table).flatten(0, 1)
     return torch.cat([_inner_loop(part, kept, table, how) for part in runs.unbind(0)])
 
 
 def _inner_loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
-            return _mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
+            return mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
     return torch.cat([_block(block, kept, table, how) for block in runs.unbind(0)])
 
 

@@ -157,4 +157,5 @@ def reach_of(network: nn.Module) -> int | None:
     # Not a subclass: its own layers may reach further.
     if type(network) in KINDS.values():
         return sum(m.reach for m in network.modules() if isinstance(m, GroupUNets))
-    return getattr(network, "reach", None)
+    reach = getattr(network, "reach", None)
+    return reach if isinstance(reach, int) else None

@@ -35,3 +35,10 @@ def ok(cli):
 @pytest.fixture
 def train(ok):
     return lambda *args: ok("train", "--device", "cpu", *args)
+
+
+@pytest.fixture
+def evaluate(ok, monkeypatch):
+    """Without rendering the plots, which takes most of the time."""
+    monkeypatch.setattr("wirelap.app.training.evaluate.save", lambda figure, path: None)
+    return lambda *args: ok("evaluate", *args, "--displays", 0)

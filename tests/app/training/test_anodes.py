@@ -47,13 +47,13 @@ def test_a_step_is_that_of_each_sample_on_its_own_map(train):
             torch.testing.assert_close(10 * adam[number]["exp_avg"], parameter.grad)
 
 
-def test_files_bring_in_every_anode_and_are_counted(ok, train, files):
+def test_files_bring_in_every_anode_and_are_counted(evaluate, train, files):
     done = train(files, "-o", "run", "--steps", 6)
     assert "by anode, 0: 2, 5: 2, 7: 2" in done.stderr and "by anode, 0: 1, 5: 1" in done.stderr
     assert "Samples in steps 1 to 6, by anode, 0: 2, 5: 2, 7: 2" in done.stdout
 
     def scored(*frames):
-        return json.loads(ok("evaluate", "run", *frames, "--json", "--displays", 0).stdout)
+        return json.loads(evaluate("run", *frames, "--json").stdout)
 
     both, one = scored("sim-0.h5", "sim-5.h5"), scored("sim-5.h5")
     assert (both["anodes"], one["anodes"]) == ({"0": 3, "5": 3}, {"5": 3})

@@ -48,9 +48,9 @@ def test_from_frames_to_a_file_for_wire_cell(ok, train):
     torch.testing.assert_close(torch.jit.load("net.ts")(frame), run.network(frame).sigmoid())
 
 
-def test_a_baseline_trains_on_simulation_into_a_folder_of_its_configs_name(ok, train):
+def test_a_baseline_trains_on_simulation_into_a_folder_of_its_configs_name(evaluate, train):
     train(config(), "--model", "unet")
-    done = ok("evaluate", "runs/train", "--displays", 0)
+    done = evaluate("runs/train")
     assert "scores of 3 event(s)" in done.stderr and "W   all" in done.stdout
 
 
@@ -129,13 +129,13 @@ def test_a_run_takes_its_own_map_under_any_name_and_no_other(cli, ok, train, mon
     assert load_run(".").step == 2
 
 
-def test_the_truth_may_have_the_tag_of_an_input_in_a_file_of_its_own(ok, train):
+def test_the_truth_may_have_the_tag_of_an_input_in_a_file_of_its_own(ok, evaluate, train):
     data = {"data__files": ["a.h5"], "data__truth_files": ["a.h5"], "data__truth": "tight_lf"}
     ok("simulate", config(**data), "-o", "a.h5", "--events", 2)
     train(config(**data), "-o", "run", "--steps", 1)
     Path("run/evaluation").mkdir()
     Path("run/evaluation/angles.png").write_text("of other events")
-    ok("evaluate", "run", "--displays", 0)
+    evaluate("run")
     assert not Path("run/evaluation/angles.png").exists()
 
 
@@ -174,19 +174,24 @@ def test_faults_stop_a_run_and_leave_its_checkpoint(cli, ok, train):
 
 
 @pytest.mark.parametrize(
-    ("room", "file"), [(10, "metrics.csv"), (20_000, "last.ckpt"), (20_000, "cache")]
+    ("room", "file"),
+    [(10, "metrics.csv"), (20_000, "last.ckpt"), (20_000, "cache"), (10, "tensorboard")],
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_full_disk_is_one_message_and_loses_no_checkpoint(ok, train, room, file):
     ok("simulate", config(), "-o", "sim.h5", "--events", 2)
     train(config(data__files=["sim.h5"]), "-o", "run")
     before, limits = Path("run/last.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    loop = {"steps": 20}
+    if file == "tensorboard":
+        loop |= {"loggers": ["tensorboard"], "checkpoint_every": 20}
     if file == "cache":
         Path("sim.h5").touch()
     room += Path("run/metrics.csv").stat().st_size
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(OSError) as failure:  # which `main` prints, to exit with 2
-            train_run(None, {"training": {"steps": 20}}, Path("run"), True, "cpu")
+            train_run(None, {"training": loop}, Path("run"), True, "cpu")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert failure.value.errno == errno.EFBIG and file in failure.value.filename

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -43,35 +44,55 @@ def locked(run: Path) -> Iterator[None]:
 class Logs:
     """The logs that a config asks for, with a row a step from `start` on.
 
-    Rows after `start` are dropped: they are of steps that a kill has undone.
+    Rows after `start` are dropped: they are of steps that a kill has undone. Write to them within
+    a `with` block.
     """
 
     def __init__(self, run: Path, loggers: tuple[str, ...], start: int) -> None:
         self._csv = run / "metrics.csv" if "csv" in loggers else None
         if self._csv:
             _cut_csv(self._csv, start)
-        self._board = None
+        self._board, self._thread_hook = None, threading.excepthook
         if "tensorboard" in loggers:
             if find_spec("tensorboard") is None:
                 raise InputError("training.loggers needs tensorboard: pip install 'wirelap[train]'")
             self._board = TensorBoardLogger(run, "tensorboard", "", purge_step=start + 1)
 
+    def __enter__(self) -> None:
+        # TensorBoard writes on a thread. It hands a full disk's error on to the next call, so
+        # that thread's traceback is not needed.
+        threading.excepthook = lambda failure: (
+            None if isinstance(failure.exc_value, OSError) else self._thread_hook(failure)
+        )
+
     def add(self, step: int, *values: float | None) -> None:
         """Log the loss, the held-out loss or None, the learning rate and the step's seconds."""
         if self._csv:
-            row = [str(step), *("" if x is None else f"{x:.9g}" for x in values)]
-            try:
-                with self._csv.open("a") as file:
-                    print(*row, sep=",", file=file)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, str(self._csv)) from None
+            with _writing(self._csv), self._csv.open("a") as file:
+                print(step, *("" if x is None else f"{x:.9g}" for x in values), sep=",", file=file)
         if self._board:
             named = zip(_COLUMNS, values, strict=True)
-            self._board.log_metrics({name: x for name, x in named if x is not None}, step)
+            with _writing(self._board.log_dir):
+                self._board.log_metrics({name: x for name, x in named if x is not None}, step)
 
-    def close(self) -> None:
-        if self._board:
-            self._board.finalize("success")
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._board:
+                with _writing(self._board.log_dir):
+                    self._board.finalize("success")
+        finally:
+            threading.excepthook = self._thread_hook
+
+
+@contextmanager
+def _writing(path: str | Path) -> Iterator[None]:
+    """Name the log in a failure to write it, which Lightning wraps in a `ValueError`."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if not isinstance(cause := error.__cause__ or error, OSError):
+            raise
+        raise OSError(cause.errno, cause.strerror, str(path)) from None
 
 
 def _cut_csv(path: Path, step: int) -> None:

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,7 @@ def _train(fabric: Fabric, config: TrainingConfig, run: Path, check: bool) -> No
     if resumed:
         say(f"Resuming from step {resumed.step}")
     started = time.perf_counter()
-    with closing(logs), progress("Training", fabric.is_global_zero) as advance:
+    with logs, progress("Training", fabric.is_global_zero) as advance:
 
         def report(step: int, loss: float, held_out: float | None) -> None:
             advance(step, steps)

@@ -2,31 +2,29 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from benchmarks import projection, report, tune
+
 STEPS = ["tests", "sweep", "bench"]
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="write here, and leave the docs alone")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--dry-run", action="store_true", help="rehearse on the CPU, at toy size")
-    args = parser.parse_args()
-    if args.dry_run:
-        if not args.out:
-            parser.error("--dry-run needs --out, since its figures mean nothing")
-        os.environ["TRITON_INTERPRET"] = "1"
-
-    from benchmarks import projection, report, tune
+    args = parser.parse_args(arguments)
+    if args.dry_run and not args.out:
+        parser.error("--dry-run needs --out, since its figures mean nothing")
 
     out = args.out or report.RESULTS
     out.mkdir(parents=True, exist_ok=True)
     device, detector, ticks = ("cpu", "toy", 16) if args.dry_run else ("cuda", "protodune-hd", None)
+    budget = 0 if args.dry_run else None
     start, status = time.monotonic(), 0
     if "tests" in args.steps:
         workers = ["--collect-only", "-qq"] if args.dry_run else ["-n", "14"]
@@ -40,7 +38,9 @@ def main():
         for name, rows in found.items():
             print(name, *rows[0], flush=True)
     if "bench" in args.steps:
-        results = projection.run(device, detector, ticks=ticks, save=out / "gpu.json")
+        results = projection.run(
+            device, detector, ticks=ticks, save=out / "gpu.json", budget=budget
+        )
         if args.out:
             (out / "gpu.md").write_text(report.table(results) + "\n")
         else:

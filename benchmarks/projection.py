@@ -1,6 +1,7 @@
 """Time each operation beside its peers: `python -m benchmarks.projection --help`."""
 
 import argparse
+import gc
 import json
 from functools import partial
 from math import inf, nan
@@ -53,6 +54,14 @@ def timed(function, job, device, budget, hopeless=inf):
 
 def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
     """Time ours, and each peer whose result is the same."""
+    gc.freeze()  # so that the collection before each measurement is quick
+    try:
+        return _compare(job, device, with_peers, budget, tolerance)
+    finally:
+        gc.unfreeze()
+
+
+def _compare(job, device, with_peers, budget, tolerance):
     ours, expected = timed(job.ours, job, device, budget)
     peers, dropped = {}, {}
     for name, peer in job.peers().items() if with_peers else ():
@@ -71,8 +80,15 @@ def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
     return {"ours": ours, "peers": peers, "dropped": dropped}
 
 
-def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None, save=None):
-    """`ticks` overrides every job's own, and leaves out the peers that need compiling."""
+def run(
+    device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None, save=None, budget=None
+):
+    """`ticks` overrides every job's own, and leaves out the peers that need compiling.
+
+    `budget` is the seconds for which each call is repeated.
+    """
+    if budget is None:
+        budget = 0.1 if device == "cuda" or ticks else 0.6
     index, size = index_of(detector)
     speed = rates(device, index.shape[1] * (ticks or (600 if device == "cuda" else 64)))
     rows = []
@@ -83,11 +99,11 @@ def run(device, detector, only="", dims=(-2, -1), with_peers=True, ticks=None, s
             count = ticks or usual[device == "cuda"]
             job = make(Cases(index, size, dim, count, device, compile=not ticks))
             row = {"name": name, "dim": dim, "ticks": count, "limit": job.limit(speed)}
-            rows.append(
-                row | compare(job, device, with_peers, 0.1 if device == "cuda" or ticks else 0.6)
-            )
+            rows.append(row | compare(job, device, with_peers, budget))
             print(report.line(rows[-1]), *rows[-1]["dropped"].items(), flush=True)
             del job
+            if budget:  # Peers hold their indices in cycles.
+                gc.collect()
             if save:  # after each job, so that a run cut short loses little
                 save.write_text(json.dumps(results, indent=1) + "\n")
     return results

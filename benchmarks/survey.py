@@ -145,10 +145,8 @@ def case(seed, number, device, every, with_peers):
     limit = job.limit(rates(device, threads))
     torch.set_num_threads(threads)
     gc.collect()
-    gc.freeze()  # so that each measurement's own collection is quick
     budget = 0.1 if device == "cpu" else 0.02
     timings = projection.compare(job, device, with_peers, budget, tolerance=0.02)
-    gc.unfreeze()
     return {"number": number, **row, "limit": limit, **timings}
 
 

@@ -24,11 +24,12 @@ def resident_bytes():
 
 
 @pytest.mark.skipif(not STATM.exists(), reason="memory is read from Linux's /proc")
-def test_memory_is_flat_over_ten_thousand_training_steps():
+def test_memory_is_flat_over_ten_thousand_training_steps(any_size):
     torch.manual_seed(0)
     index, size = oracle.staircase_index(12)
     proj, layer = wl.Projector.from_cells_chans(index, size), torch.nn.Conv1d(size, size, 1)
-    optimizer = torch.optim.SGD(layer.parameters(), 1e-4)
+    scale = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([*layer.parameters(), scale], 1e-4)
 
     def sparse(x):
         found = proj.active(x > 0.5)
@@ -40,7 +41,8 @@ def test_memory_is_flat_over_ten_thousand_training_steps():
         lambda x: sum(proj.coincidence(x, "mean")),
         lambda x: sum(proj.coincidence(x)),
         lambda x: proj.entropy(proj.gather(x, "sum"), 2),
-        lambda x: proj.cellwise(lambda u, v, w: u * v + w, x, "mean", block=512),
+        lambda x: proj.cellwise(lambda u, v, w: u * v + w, x, "mean", block=512),  # by torch
+        lambda x: proj.cellwise(lambda u, v, w: (u * v + scale * w).tanh(), x),  # fused
         sparse,
     ]
 

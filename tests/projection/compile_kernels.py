@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for a GPU that is not there: `python -m ... CAPABILITY`.
+"""Compile the Triton kernels for a GPU that is not there: `python -m ... CAPABILITY...`.
 
 Prints, as JSON, the registers and the stack (that is, spills) of each. It must run in a process
 that is not interpreting.
@@ -67,26 +67,27 @@ def launch_each_kernel():
         cuda.run_steps(every_step(dtype), torch.ones(1, dtype=dtype), frame[0, :2].to(dtype))
 
 
-def compiled(capability, work=launch_each_kernel):
+def compiled(capability, run=triton.JITFunction.run):
     target, kernels = GPUTarget("cuda", capability, 32), {}
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0,
+            get_current_device=lambda: capability,
             get_current_stream=lambda _: 0,
             get_current_target=lambda: target,
         )
     )
 
-    def compile_only(kernel, *args, grid, warmup, run=triton.JITFunction.run, **constants):
+    def compile_only(kernel, *args, grid, warmup, **constants):
         if kernel.fn.__name__ == "active_kernel":
             args[0].fill_(1)  # so that the second pass is reached
         binary = run(kernel, *args, grid=grid, warmup=True, **constants)
         kernels[binary.hash] = binary
 
     triton.JITFunction.run = compile_only
-    work()
+    launch_each_kernel()
     return list(kernels.values())
 
 
 if __name__ == "__main__":
-    print(json.dumps([{"name": k.name, **resources(k)} for k in compiled(int(sys.argv[1]))]))
+    found = {c: [{"name": k.name, **resources(k)} for k in compiled(int(c))] for c in sys.argv[1:]}
+    print(json.dumps(found))

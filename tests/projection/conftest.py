@@ -1,6 +1,7 @@
 """One suite runs over every backend. Without a GPU, Triton's interpreter runs the CUDA kernels."""
 
 import os
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -16,16 +17,19 @@ if not GPU:
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """It patches `tl` anew for every call of a function, though the launch has done so."""
+    """It patches `tl` anew for every call of a function, though the launch has done so; and it
+    computes overflow checks whose results it reads only in debug mode."""
     with pytest.MonkeyPatch.context() as patch:
         if not GPU and find_spec("triton"):
-            from triton.runtime.interpreter import InterpretedFunction
+            from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
             def call(self, *args, slowly=InterpretedFunction.__call__, **kwargs):
                 ours = self.fn.__module__.startswith("wirelap")
                 return self.rewrite()(*args, **kwargs) if ours else slowly(self, *args, **kwargs)
 
             patch.setattr(InterpretedFunction, "__call__", call)
+            options = replace(interpreter_builder.options, sanitize_overflow=False)
+            patch.setattr(interpreter_builder, "options", options)
         yield
 
 

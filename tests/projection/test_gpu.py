@@ -1,6 +1,5 @@
 """What only a real GPU can show."""
 
-import logging
 from contextlib import contextmanager
 
 import pytest
@@ -9,7 +8,6 @@ from torch import nn
 
 import wirelap as wl
 from tests.projection import oracle
-from wirelap.projection.cellwise import blocks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -73,9 +71,7 @@ def test_a_step_never_waits_for_the_host_and_replays_as_a_graph(proj):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_a_fused_function_never_waits_and_replays_as_a_graph(proj, dtype, monkeypatch, caplog):
-    monkeypatch.setitem(blocks.FUSE_ELEMENTS, "cuda", 1)
-    caplog.set_level(logging.INFO, "wirelap")
+def test_a_fused_function_never_waits_and_replays_as_a_graph(proj, dtype, any_size):
     net = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1)).cuda()
     frame = torch.randn(SIZE, 40, device="cuda", requires_grad=True)
 
@@ -97,7 +93,6 @@ def test_a_fused_function_never_waits_and_replays_as_a_graph(proj, dtype, monkey
         tensor.detach().normal_()
     graph.replay()
     torch.testing.assert_close(captured, train(), rtol=0, atol=0)
-    assert not caplog.text
     for ours, plain in zip(captured, train(block=4096), strict=True):
         assert (ours - plain).norm() <= (0.03 if dtype else 1e-5) * plain.norm()
 

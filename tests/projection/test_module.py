@@ -1,11 +1,16 @@
 """A projector as part of a program: copied, converted, and shared among threads and processes."""
 
+import gzip
+import multiprocessing
 import pickle
 import socket
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +22,7 @@ import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree
 from wirelap.projection.backends.cpu import threads
+from wirelap.projection.cellwise import blocks
 
 INDEX, SIZE = oracle.staircase_index(12)
 CELLS = INDEX.shape[1]
@@ -270,33 +276,86 @@ class CellNetwork(nn.Module):
     def score(self, *planes):
         return self.layer(torch.stack(planes, -1))[..., 0].tanh()
 
-    def forward(self, frame):
-        return self.proj.cellwise(self.score, frame, block=128)
+    def forward(self, frame, block):
+        return self.proj.cellwise(self.score, frame, block=block)
 
 
-def train_one_rank(rank, folder):
-    torch.set_num_threads(1)
+def gradients_of_one_rank(rank, folder, network):
+    """With the function run by torch, and fused."""
     store = (folder / "store").as_uri()
-    distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
-    model = DistributedDataParallel(CellNetwork())
-    # DDP finds a parameter that was left out, or reported twice, only at the second step.
-    for _ in range(2):
+    distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    model, found = DistributedDataParallel(deepcopy(network)), []
+    # DDP finds a parameter that was left out, or reported twice, only at the next step.
+    for block in (128, None, 128):
         model.zero_grad()
-        model(integers(SIZE, 40, seed=rank)).square().mean().backward()
-    torch.save([p.grad for p in model.parameters()], folder / f"{rank}.pt")
+        model(integers(SIZE, 40, seed=rank), block).square().mean().backward()
+        found.append([p.grad.clone() for p in model.parameters()])
     distributed.destroy_process_group()
+    return found
 
 
-def test_cellwise_parameter_gradients_under_ddp(tmp_path, monkeypatch):
+def spawned_rank(folder, network, index, found):
+    torch.set_num_threads(1)
+    blocks.FUSE_CELLS, blocks.FUSE_ELEMENTS = 2, {"cpu": 1}
+    warnings.simplefilter("error", wl.NotFusedWarning)
+    results = index.indices, found.gather(integers(SIZE, 40))
+    torch.save([gradients_of_one_rank(1, folder, network), *results], folder / "spawned.pt")
+
+
+def test_ddp_with_a_spawned_process_that_is_sent_its_indexes(tmp_path, monkeypatch, any_size):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     model, frames = CellNetwork(), torch.stack([integers(SIZE, 40, seed=rank) for rank in (0, 1)])
     out = oracle.scatter(INDEX, SIZE, model.score(*oracle.gather(INDEX, frames)))
-    expected = torch.autograd.grad(out.square().mean(), list(model.parameters()))
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
-    for rank in (0, 1):
-        actual = torch.load(tmp_path / f"{rank}.pt")
-        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
+    expected = [torch.autograd.grad(out.square().mean(), list(model.parameters()))] * 3
+    index, found = wl.PersistentIndex([70_000, 1], 70_001), model.proj.active(frames[0] > 0)
+    gathered = found.gather(frames[0])
+
+    arguments = tmp_path, model, index, found
+    other = multiprocessing.get_context("spawn").Process(target=spawned_rank, args=arguments)
+    other.start()
+    ours = gradients_of_one_rank(0, tmp_path, model)
+    other.join()
+    theirs, *results = torch.load(tmp_path / "spawned.pt")
+    torch.testing.assert_close([ours, theirs], [expected] * 2, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(results, [index.indices, gathered])
+
+
+@pytest.mark.parametrize("kind", [deepcopy, wl.portable], ids=["tuned", "portable"])
+def test_sharing_with_a_process_does_not_move_the_memory_that_kernels_read(kind):
+    index = kind(wl.PersistentIndex([70_000, 1], 70_001))
+    address = index._plan.index.data_ptr()
+    ForkingPickler.dumps(index._plan)
+    assert index.share_memory()._plan.index.data_ptr() == address
+
+
+@pytest.mark.parametrize("device", ["reference"], indirect=True)
+def test_what_the_first_release_pickled_still_works(device):
+    """Each object was saved with what it then gave, for a wrapped anode of 50 x 30 mm."""
+    with gzip.open(Path(__file__).parent / "fixtures/saved-0.1.pt.gz") as file:
+        old = torch.load(file, weights_only=False)
+    cells, frame, found = old["cells"], old["frame"], old["active"]
+    assert cells.fingerprint == old["fingerprint"]
+    for proj in (
+        old["projector"],
+        old["portable"],
+        wl.portable(old["projector"]),
+        wl.Projector(cells),
+    ):
+        torch.testing.assert_close(proj.coincidence(frame), old["coincidence"])
+        assert torch.equal(proj.active(frame > 0.4).cell, found.cell)
+    assert old["index"].gather(torch.arange(70_001.0)).tolist() == [70_000, 1, 70_000]
+    torch.testing.assert_close(found.gather(frame), old["gathered"])
+    torch.testing.assert_close(found.points(1.6, 0.5 * torch.arange(4)), old["points"])
+    outputs = {kind: network(old["input"]) for kind, network in old["networks"].items()}
+    torch.testing.assert_close(outputs, old["outputs"])
+
+
+def test_reprs_are_one_short_line():
+    proj = projector()
+    assert repr(proj) == f"Projector(planes=3, cells={CELLS}, size={SIZE}, dim=-2)"
+    found = proj.active(torch.ones(SIZE, 2, dtype=torch.bool))
+    assert repr(found) == f"ActiveCells({2 * CELLS} pairs of hits with shape ({SIZE}, 2))"
 
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from math import prod
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree
+from wirelap.projection.backends import backend_for
 
 INDEX, SIZE = oracle.staircase_index(4)
 CELLS = INDEX.shape[1]
@@ -86,7 +88,10 @@ def test_no_cells(device):
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_axis_and_strides(device, data):
-    free = data.draw(st.lists(st.sampled_from([1, 2, 3, 9]), max_size=2))
+    # Larger batches would only give Triton's interpreter many more programs of the same kind.
+    sizes = st.lists(st.sampled_from([1, 2, 3, 9]), max_size=2)
+    interpreted = backend_for(torch.device("cpu")).__name__.endswith("cuda")
+    free = data.draw(sizes.filter(lambda free: not interpreted or prod(free) <= 9))
     free += [data.draw(st.sampled_from([1, 5, 18]))]
     axis = data.draw(st.integers(0, len(free)))
 

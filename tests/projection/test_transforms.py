@@ -33,6 +33,7 @@ OPERATIONS = {
     "softmax": lambda p, x: p.softmax(cells(p, x), 2, MASK),
     "entropy": lambda p, x: p.entropy(cells(p, x), 0, MASK),
     "cellwise": lambda p, x: p.cellwise(lambda u, v, w: (u * v).sin() + w, x, "amax", block=16),
+    "fused": lambda p, x: p.cellwise(lambda u, v, w: (u * v).tanh() + w, x),
 }
 
 
@@ -48,6 +49,8 @@ class Model(nn.Module):
 
 @pytest.fixture(params=OPERATIONS)
 def model(request):
+    if request.param == "fused":
+        request.getfixturevalue("any_size")
     return Model(request.param)
 
 
@@ -65,7 +68,7 @@ def with_gradient(function, x):
 
 def test_first_and_second_derivatives(model):
     assert torch.autograd.gradcheck(model, frame(), fast_mode=True)
-    if model.names == ("cellwise",):
+    if model.names[0] in ("cellwise", "fused"):
         with pytest.raises(RuntimeError, match="second derivatives of cellwise"):
             torch.autograd.gradgradcheck(model, frame(), fast_mode=True)
     else:
@@ -78,6 +81,18 @@ def test_vmap_and_per_sample_gradients(model):
     torch.testing.assert_close(torch.vmap(model)(batch), torch.stack([y for y, _ in each]))
     per_sample = torch.vmap(torch.func.grad(lambda x: model(x).sin().sum()))(batch)
     torch.testing.assert_close(per_sample, torch.stack([grad for _, (grad,) in each]))
+
+
+@pytest.mark.parametrize("model", ["coincidence amax", "entropy"], indirect=True)
+def test_a_backward_with_shortcuts_can_be_mapped(model):
+    x = frame(ticks=1)
+    y = model(x)
+    seeds = torch.randn(3, *y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
+
+    def backward(seed):
+        return torch.autograd.grad(y, x, seed, retain_graph=True)[0]
+
+    torch.testing.assert_close(torch.vmap(backward)(seeds), torch.stack([*map(backward, seeds)]))
 
 
 def test_jacrev(model):
@@ -150,7 +165,8 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected)
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_portable_model_loads_without_wirelap(tmp_path, monkeypatch):
-    model = Model(*OPERATIONS)
+    # A portable copy never fuses, and test_portable_coincidence saves an amax coincidence.
+    model = Model(*[name for name in OPERATIONS if name not in ("fused", "coincidence amax")])
     copy, x, other = wl.portable(model), frame(2, ticks=5).detach(), frame(2, ticks=9).detach()
     torch.save((other, model(other)), tmp_path / "example.pt")
     with pytest.warns() as seen:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import wirelap as wl
+from benchmarks import gpu
 from wirelap.projection import backends
 
 pytest.importorskip("triton")
@@ -19,22 +20,19 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
 
-def python(*args):
+def test_every_kernel_compiles_without_spills():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", *map(str, args)]
-    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_without_spills(capability):
-    kernels = json.loads(python("tests.projection.compile_kernels", capability))
+    command = [sys.executable, "-m", "tests.projection.compile_kernels", "80", "90"]
+    found = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
     sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/**/*.py"))
-    assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
-    assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
+    for kernels in (found["80"], found["90"]):
+        assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
+        assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
 
 
-def test_dry_run_of_the_one_command(tmp_path):
-    python("benchmarks.gpu", "--dry-run", "--out", tmp_path)
+def test_dry_run_of_the_one_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert gpu.main(["--dry-run", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert all(row["peers"] and not row["dropped"] for row in rows)
     assert "six in-place scatters" in (tmp_path / "gpu.md").read_text()

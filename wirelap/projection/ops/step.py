@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from wirelap.errors import InputError
@@ -24,10 +25,8 @@ class _Step(torch.autograd.Function):
 
 def step(x: Array, threshold: float | Array = 0.0, slope: float = 4.0) -> Tensor:
     """`x >= threshold` as 0 or 1, with the gradient of `sigmoid(slope * (x - threshold))`."""
-    return _step(*tensors(x if isinstance(x, Tensor) else threshold, x, threshold, slope))
-
-
-def _step(x: Tensor, threshold: float | Tensor, slope: float) -> Tensor:
+    if isinstance(x, ndarray) or isinstance(threshold, ndarray):
+        return step(*tensors(x if isinstance(x, Tensor) else threshold, x, threshold, slope))
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise InputError(f"x must be a floating-point tensor, not {getattr(x, 'dtype', type(x))}")
     if torch_private.plain((x, threshold)) and not (

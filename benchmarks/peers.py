@@ -188,16 +188,44 @@ class Peers:
 
         return run
 
-    def mp3(self, reduce):
+    @cached_property
+    def _partners(self):
+        """For each channel, the other two rows of its cells."""
+        starts, _, order = self._by_row
+        others = (self.index.roll(shift, 0).flatten()[order].int() for shift in (1, 2))
+        return list(zip(*(rows.split(starts.diff().tolist()) for rows in others), strict=True))
+
+    def _by_channel(self, reduce, combine):
+        """One channel's pairs stay in the cache. The frame is (rows, columns)."""
+        partners = self._partners
+
+        def run(x):
+            signed = (reduce, combine) == ("amax", "prod") and bool(x.min() < 0)
+            results = []
+            for own, (first, second) in zip(x, partners, strict=True):
+                a, b = x.index_select(0, first), x.index_select(0, second)
+                pairs = a.mul_(b) if combine == "prod" else a.add_(b)
+                if not len(pairs):
+                    results.append(pairs.sum(0))
+                elif signed:
+                    results.append(pairs.mul_(own).amax(0))
+                else:
+                    results.append(COMBINE[combine](own, getattr(pairs, reduce)(0)))
+            return torch.stack(results)
+
+        return self._rows_first(run)
+
+    def mp3(self, reduce, combine="prod"):
         if reduce == "mean":
             return self._averaged(self.mp3("sum"))
 
-        def product(u, v, w):
-            return u * v * w
+        def triple(u, v, w):
+            return COMBINE[combine](COMBINE[combine](u, v), w)
 
         peers = {
-            "eager": self.there_and_back(product, reduce),
-            "eager in blocks": self.there_and_back(product, reduce, BLOCK),
+            "channel by channel": self._by_channel(reduce, combine),
+            "eager": self.there_and_back(triple, reduce),
+            "eager in blocks": self.there_and_back(triple, reduce, BLOCK),
         }
         return self._with_compiled(peers, "eager")
 

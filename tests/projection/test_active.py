@@ -92,3 +92,86 @@ def test_points_refuse_nanoseconds_with_a_speed_in_microseconds(toy, ticks, firs
     frame, active = one_cell_lit(toy, ticks, first_tick=first_tick)
     with pytest.raises(wl.InputError, match=r"units must differ.*frame\.drift_times"):
         active.points(1.6, frame.tick_times)
+
+
+def some_pairs(toy, device, seed, dim=-2, occupancy=0.25):
+    hits = torch.rand(2, len(toy.channel_ids), 3, generator=torch.Generator().manual_seed(seed))
+    return wl.Projector(toy, dim).to(device).active(hits.movedim(-2, dim).to(device) < occupancy)
+
+
+# Triton's interpreter would only be slow to find the pairs: what follows is the same as in torch.
+on_backends = pytest.mark.parametrize(
+    "device", ["reference", "cpu", *["cuda"] * torch.cuda.is_available()], indirect=True
+)
+
+
+@on_backends
+def test_a_subset_keeps_its_order_and_can_gather(toy, device, dim):
+    active = some_pairs(toy, device, 0, dim)
+    frame = torch.rand(2, len(toy.channel_ids), 3, device=device).movedim(-2, dim)
+    whole, mask = active.gather(frame)[1], torch.rand(len(active), device=device) < 0.3
+    for chosen in (mask, mask.cpu().numpy(), mask.nonzero()[:, 0], [0, 5, -1], slice(3, 9), []):
+        part = active[chosen]
+        for name in ("batch", "tick", "cell"):
+            assert torch.equal(getattr(part, name), getattr(active, name)[chosen])
+        assert torch.equal(part.gather(frame)[1], whole[chosen])
+        assert torch.equal(part.points(1, range(3)), active.points(1, range(3))[chosen])
+    for bad in ([5, 2], [2, 2], 3, mask[1:], [len(active)], torch.ones(2), "U"):
+        with pytest.raises(wl.InputError, match="pairs"):
+            active[bad]
+
+
+@on_backends
+def test_find_gives_each_pair_s_index_or_minus_one(toy, device):
+    active = some_pairs(toy, device, 1)
+    table = torch.full((4, 5, len(toy) + 2), -1, device=device)  # one too many at each end
+    table[active.batch + 1, active.tick + 1, active.cell + 1] = torch.arange(len(active)).to(device)
+    batch, tick, cell = np.ogrid[-1:3, -1:4, -1 : len(toy) + 1]
+    assert torch.equal(active.find(cell, tick, batch), table)
+    assert active[:0].find([0, 1], 0, 0).tolist() == [-1, -1]
+    for arguments, cause in [
+        ((0, 0), "needs `batch`"),
+        ((0.5, 0, 0), "integers"),
+        (([0, 1], [0, 1, 2], 0), "shape"),
+    ]:
+        with pytest.raises(wl.InputError, match=cause):
+            active.find(*arguments)
+
+
+@on_backends
+@pytest.mark.parametrize(
+    ("wires", "ticks"), [(1, 1), (0, 2), (2, 0), (0, 0), (7, 1), (10**30, 10**30)]
+)
+def test_neighbors_are_those_of_comparing_every_two_pairs(toy, device, wires, ticks):
+    for seed, occupancy in enumerate([0.0, 0.08, 0.2, 1.0]):
+        active = some_pairs(toy, device, seed, occupancy=occupancy)
+        active = active[active.cell % (len(toy) // 2) < 90] if occupancy == 1 else active
+        cell = active.cell.cpu()
+        places = [
+            active.batch.cpu(),
+            active.tick.cpu(),
+            *torch.tensor([toy.face.tolist(), *toy.wires.tolist()])[:, cell],
+        ]
+        joined = ~torch.eye(len(active), dtype=torch.bool)
+        for place, reach in zip(places, [0, ticks, 0, wires, wires, wires], strict=True):
+            joined &= (place[:, None] - place).abs() <= min(reach, 999)
+        assert torch.equal(active.neighbors(wires, ticks).cpu(), joined.nonzero().T)
+
+
+@on_backends
+def test_too_many_neighbors_are_refused_with_the_count(toy, device, monkeypatch):
+    active = some_pairs(toy, device, 0, occupancy=1)[::2]
+    count = active.neighbors(2).shape[1]
+    monkeypatch.setattr("wirelap.projection.active.BYTES_AN_EDGE", (2**40, 2**40))
+    with pytest.raises(wl.InputError, match="edges needs"):
+        active.neighbors(2)
+    seen = []
+    monkeypatch.setattr("wirelap.projection.active._admit_edges", lambda _, n: seen.append(n))
+    assert active.neighbors(2).shape[1] == seen[-1] == count
+
+
+def test_neighbors_need_wires_and_whole_numbers(toy):
+    with pytest.raises(wl.InputError, match="wires must be a whole number"):
+        some_pairs(toy, "cpu", 0).neighbors(1.5)
+    with pytest.raises(wl.InputError, match="need wire numbers"):
+        some_pairs(toy.coarsen(2), "cpu", 0).neighbors()

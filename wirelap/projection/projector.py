@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wirelap.errors import InputError, naming
 from wirelap.projection import arguments, operators, torch_private
-from wirelap.projection.active import ActiveCells, Positions
+from wirelap.projection.active import ActiveCells, Positions, lit_by
 from wirelap.projection.arguments import FLOATS, Values, cast, check_choice, result_type
 from wirelap.projection.cellwise import cellwise
 from wirelap.projection.coincidence import Coincidence
@@ -25,7 +25,7 @@ from wirelap.projection.ops.scatter import REDUCES
 
 
 class Cells(Protocol):
-    """What a projector reads from a `CellMap`, a class that this layer does not import."""
+    """What a projector reads from a `CellMap` or a coarse map, which this layer does not import."""
 
     @property
     def cells_chans(self) -> NDArray[np.integer]: ...
@@ -52,7 +52,8 @@ class Projector(PersistentIndex):
                 f"{type(cells).__name__}; for a tensor or a .pt file use Projector.from_cells_chans"
             )
         self._set_up(cells.cells_chans, len(cells.channel_ids), dim)
-        self._positions = Positions(cells.centers, cells.face, cells.drift)
+        wires = getattr(cells, "wires", None)
+        self._positions = Positions(cells.centers, cells.face, cells.drift, wires)
 
     def _set_up(self, indices: Tensor | ArrayLike, channels: int, dim: int) -> None:
         super().__init__(indices, channels, dim)
@@ -157,6 +158,4 @@ class Projector(PersistentIndex):
         return find(hits)
 
     def _find(self, hits: Array) -> ActiveCells:
-        return ActiveCells(
-            self._plan, self.dim, tensors(self._plan.index, hits)[0], self._positions
-        )
+        return lit_by(tensors(self._plan.index, hits)[0], self._plan, self.dim, self._positions)

@@ -27,6 +27,9 @@ from wirelap.projection.plan import Plan
 # The value that changes nothing when it is reduced with another.
 NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -inf, "amin": inf}
 
+# Is told how many items a list will have, before memory is taken for them. It may raise.
+Admit = Callable[[int], None]
+
 
 class Backend(Protocol):
     """The primitives, which every backend has; then the shortcuts, which it may set to None."""
@@ -97,12 +100,17 @@ class Backend(Protocol):
     def route(self, values: Tensor, targets: Tensor, size: int) -> Tensor:
         """Add `values[b, i, a]` to zeros at `[b, targets[b, i, a], a]`, skipping targets of -1."""
 
-    def active(
-        self, plan: Plan, hits: Tensor, admit: Callable[[int], None]
-    ) -> tuple[Tensor, Tensor]:
-        """List in order the int64 (`b * after + a`, cell) pairs whose three rows are all hit.
+    def active(self, plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
+        """List in order the int64 (`b * after + a`, cell) pairs whose three rows are all hit."""
 
-        `admit` is given their number before memory is taken for them.
+    def near(
+        self, edges: Tensor, parents: Tensor, values: Tensor, reach: int, loops: bool, admit: Admit
+    ) -> Tensor:
+        """From the sorted (2, E) edges between the nodes of a tree, those between their children.
+
+        Children are sorted by `parents` and then by `values`, which are distinct among siblings and
+        not negative. Two are joined if their parents are, and their values differ by at most
+        `reach`; a child is joined to itself only with `loops`. All tensors are int64.
         """
 
     # A shortcut does in one pass what `ops` otherwise composes of several primitives.
@@ -174,6 +182,17 @@ def unexpanded(tensor: Tensor, keep: int | None = None) -> Tensor:
     """Undo `expand`: cut each axis of stride 0 to length 1, except the axis `keep`."""
     strides = enumerate(tensor.stride())
     return tensor[tuple(slice(None if axis == keep or n else 1) for axis, n in strides)]
+
+
+def starts(counts: Tensor) -> Tensor:
+    """Where each of groups of these sizes starts when they are laid end to end; then their end."""
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For groups of these sizes laid end to end: each item's group, and its rank in the group."""
+    group = torch.repeat_interleave(counts)
+    return group, torch.arange(len(group), device=counts.device) - starts(counts)[group]
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

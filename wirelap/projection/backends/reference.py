@@ -11,7 +11,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends import accumulator, peaks
+from wirelap.projection.backends import Admit, accumulator, peaks, spread, starts
 from wirelap.projection.plan import LIMIT, Plan
 from wirelap.projection.torch_private import tracing
 
@@ -55,7 +55,7 @@ def _cut(mask: Tensor | None, cells: slice) -> Tensor | None:
     return None if mask is None else mask[:, cells]
 
 
-def _spread(rows: Tensor, like: Tensor) -> Tensor:
+def _along(rows: Tensor, like: Tensor) -> Tensor:
     return rows[None, :, None].expand_as(like)
 
 
@@ -78,7 +78,7 @@ def _extreme(stream: Stream, zeros: Tensor, reduce: str, empty: float) -> Tensor
     worst = -inf if reduce == "amax" else inf
     best, seen = zeros + worst, torch.zeros_like(zeros)
     for rows, _, values, mask in stream():
-        best = best.scatter_reduce(1, _spread(rows, values), _masked(values, mask, worst), reduce)
+        best = best.scatter_reduce(1, _along(rows, values), _masked(values, mask, worst), reduce)
         if mask is None:
             seen.index_fill_(1, rows, 1.0)
         else:
@@ -93,7 +93,7 @@ def _winners(stream: Stream, best: Tensor) -> Tensor:
         wins = (values == best.index_select(1, rows)) | values.isnan()
         ids = torch.arange(numbers.start, numbers.stop, numbers.step, device=best.device).int()
         bids = _masked(torch.where(wins, ids[:, None], LIMIT), mask, LIMIT)
-        first.scatter_reduce_(1, _spread(rows, bids), bids, "amin")
+        first.scatter_reduce_(1, _along(rows, bids), bids, "amin")
     return first.masked_fill(first == LIMIT, -1)
 
 
@@ -215,7 +215,7 @@ def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     return route_into(values.new_zeros(values.shape[0], size, values.shape[2]), values, targets)
 
 
-def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tensor, Tensor]:
+def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
     columns = hits.transpose(0, 1).flatten(1)
 
     def lit() -> Iterator[tuple[int, Tensor]]:
@@ -226,3 +226,21 @@ def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tens
     found = [(start, block.nonzero()) for start, block in lit()]
     column, order = torch.cat([pairs[:, 1] for _, pairs in found]).sort(stable=True)
     return column, torch.cat([pairs[:, 0] + start for start, pairs in found])[order]
+
+
+def near(
+    edges: Tensor, parents: Tensor, values: Tensor, reach: int, loops: bool, admit: Admit
+) -> Tensor:
+    degrees = edges[0].bincount()
+    admit(int(degrees[parents].sum()))
+    # For each child and each neighbour of its parent, search that neighbour's children.
+    child, rank = spread(degrees[parents])
+    width = int(values.max()) + reach + 1
+    wanted = edges[1, starts(degrees)[parents[child]] + rank] * width + values[child]
+    keys = parents * width + values
+    first = torch.searchsorted(keys, wanted - reach)
+    counts = torch.searchsorted(keys, wanted + reach, right=True) - first
+    admit(int(counts.sum()) - (0 if loops else len(values)))
+    search, rank = spread(counts)
+    found = torch.stack([child[search], first[search] + rank])
+    return found if loops else found[:, found[0] != found[1]]

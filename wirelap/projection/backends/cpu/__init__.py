@@ -18,6 +18,7 @@ from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values,
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
 from wirelap.projection.backends.cpu.coincidence.winners import winning_rows
 from wirelap.projection.backends.cpu.memory import fresh, zeros
+from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.plan import Plan
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "gather",
     "moments",
     "mp2_and_mp3",
+    "near",
     "pair",
     "pair_extremes",
     "route",

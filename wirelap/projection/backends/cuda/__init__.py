@@ -23,6 +23,7 @@ from wirelap.projection.backends.cuda.cells.softmax import exponentials, moments
 from wirelap.projection.backends.cuda.codegen import run_steps
 from wirelap.projection.backends.cuda.coincidence.extremes import pair_extremes
 from wirelap.projection.backends.cuda.coincidence.sums import pair
+from wirelap.projection.backends.reference import near  # which is sorted searches, as torch has
 
 # `ops` composes these two shortcuts of `pair` and `pair_extremes`.
 mp2_and_mp3 = coincidence_gradient = None

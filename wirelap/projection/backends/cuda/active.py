@@ -5,13 +5,12 @@ counts each block's pairs in each column, and then, given where each count start
 there.
 """
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from wirelap.projection.backends import Admit
 from wirelap.projection.backends.cuda.bits import either, packed
 from wirelap.projection.backends.cuda.launch import Pointer, Scalar, blocks, launch
 from wirelap.projection.plan import Plan
@@ -49,7 +48,7 @@ def active_kernel(
                 tl.store(out + tl.load(tally) + tl.cumsum(on) - 1, cells, on != 0)
 
 
-def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tensor, Tensor]:
+def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
     words = packed(hits)[0].T.contiguous()
     groups = blocks(plan.cells, BLOCK)
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wirelap.projection.backends import spread, starts
 from wirelap.projection.backends.cuda.tuning import Slabs
 from wirelap.projection.plan import Plan
 
@@ -38,16 +39,6 @@ class Segments(NamedTuple):
     depths: Tensor  # (segments,): its length. Segments are in the order of pieces, and then rows.
     pieces: Tensor  # (segments,)
     rows: Tensor  # (segments,)
-
-
-def starts(counts: Tensor) -> Tensor:
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-
-
-def spread(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """For groups of these sizes laid end to end: each item's group, and its rank in the group."""
-    group = torch.repeat_interleave(counts)
-    return group, torch.arange(len(group), device=counts.device) - starts(counts)[group]
 
 
 def pieces_of(index: Tensor, size: int, wires: int, length: int) -> Tensor:

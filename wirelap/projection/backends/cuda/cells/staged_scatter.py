@@ -15,14 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wirelap.projection.backends import spread, starts
 from wirelap.projection.backends.cuda import tiles
-from wirelap.projection.backends.cuda.cells.plan import (
-    pieces_of,
-    segments_of,
-    settle,
-    spread,
-    starts,
-)
+from wirelap.projection.backends.cuda.cells.plan import pieces_of, segments_of, settle
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, blocks, launch
 from wirelap.projection.backends.cuda.tiles import View
 from wirelap.projection.plan import Plan

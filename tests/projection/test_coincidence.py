@@ -7,8 +7,8 @@ import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
 from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.coincidence import bundles, sharing
 from wirelap.projection.backends.cpu.coincidence import plan as visits
+from wirelap.projection.backends.cpu.coincidence import tasks
 from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
 
@@ -106,13 +106,13 @@ def test_more_rows_than_sixteen_bits_can_number(device):
 def small_bundles(monkeypatch):
     """Plan a small index as if it were large."""
     monkeypatch.setattr(visits, "MANY", 0)
-    monkeypatch.setattr(bundles, "SAMPLE", 1000)
+    monkeypatch.setattr(visits, "SAMPLE", 1000)
     torch.manual_seed(0)
 
 
 def test_cpu_bundles_rows_only_where_they_share_wires(small_bundles):
     index, size = lattice(41)
-    assert visits.quickest(planned(index, size)).width == bundles.WIDTH
+    assert visits.quickest(planned(index, size)).width == visits.WIDTH
     assert visits.quickest(planned(torch.arange(300).view(3, 100), 300)).width == 1
 
 
@@ -169,7 +169,7 @@ def test_cpu_on_repeated_cells_and_planes_that_share_rows(small_bundles, size, c
 
 
 def test_cpu_on_one_column(monkeypatch):
-    monkeypatch.setattr(sharing, "MANY", 0)
+    monkeypatch.setattr(tasks, "MANY", 0)
     torch.manual_seed(0)
     frame = awkward(1, 200, 1, specials=())
     check((torch.randint(200, (3, 400)), 200), "cpu", -1, frame, "amax", gradients=False)

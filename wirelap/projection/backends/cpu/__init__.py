@@ -13,10 +13,9 @@ from wirelap.projection.backends.cpu.cells.softmax import (
     softmax_gradient,
 )
 from wirelap.projection.backends.cpu.codegen import run_steps
-from wirelap.projection.backends.cpu.coincidence.amax_gradient import coincidence_gradient
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
-from wirelap.projection.backends.cpu.coincidence.winners import winning_rows
+from wirelap.projection.backends.cpu.coincidence.winners import coincidence_gradient, winning_rows
 from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.plan import Plan
@@ -46,13 +45,12 @@ def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
 
 def mp2_and_mp3(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     """`mp2` and `mp3` of an amax or a sum, both written while their tile is in the cache."""
-    before, size, after = frame.shape
-    mp2, first, shape = fresh((before, size, after), frame.dtype)
-    mp3, second, _ = fresh((before, size, after), frame.dtype)
+    mp2, first = fresh(frame, plan.size, frame.dtype)
+    mp3, second = fresh(frame, plan.size, frame.dtype)
     if reduce == "amax":
-        fill_extremes(plan, frame, shape, first, second, True)
+        fill_extremes(plan, frame, first, second, True)
     else:
-        fill_sums(plan, [frame], shape, first, second)
+        fill_sums(plan, frame, None, first, second)
     return mp2, mp3
 
 

@@ -1,4 +1,9 @@
-"""Compiling and running a list of steps, on as many columns at a time as fill a register."""
+"""Compiles the step program of a fused `cellwise` function into one kernel, and runs it.
+
+The program (see `steps.py`) does the same arithmetic in every column. Each step becomes one vector
+instruction or a few, on as many columns as fill a register, so hidden layers never reach memory.
+These kernels depend on the user's function, and are not stored on disk.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,8 +18,8 @@ from numba.core import cgutils
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import register_bytes, transient
-from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import narrowed, widened
+from wirelap.projection.backends.cpu import simd, threads
+from wirelap.projection.backends.cpu.loads import narrowed, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
 from wirelap.projection.backends.cpu.simd import constant, exponential, operation, retyped, splat
 from wirelap.projection.backends.steps import Code
@@ -25,15 +30,12 @@ FLUSH = 64
 
 
 def _intrinsic(name: str, builder: Any, *operands: Any) -> Any:
-    kind = operands[0].type
-    signature = ir.FunctionType(kind, [kind] * len(operands))
-    name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    return simd.intrinsic_call(builder, f"llvm.{name}.{{}}", operands[0].type, *operands)
 
 
 def _compare(symbol: str, builder: Any, a: Any, b: Any) -> Any:
-    compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-    return builder.select(compare(symbol, a, b), constant(a.type, 1.0), constant(a.type, 0.0))
+    holds = simd.compare(symbol, builder, a, b)
+    return builder.select(holds, constant(a.type, 1.0), constant(a.type, 0.0))
 
 
 def _where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
@@ -70,6 +72,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
 
 
 def _places(steps: Sequence[int]) -> dict[int, list[int]]:
+    """For each step, the places at which it is listed."""
     places = defaultdict(list)
     for place, step in enumerate(steps):
         places[step].append(place)
@@ -77,6 +80,10 @@ def _places(steps: Sequence[int]) -> dict[int, list[int]]:
 
 
 def _emitter(code: Code, inputs: int) -> Any:
+    """An operation that does all the steps for the `LANES` columns from its last argument on.
+
+    `rows` has the address of each input row and then of each stored result.
+    """
     stored, summed = _places(code.stored), _places(code.summed)
 
     @operation(lambda *_: types.void)
@@ -122,8 +129,9 @@ def _kernel(code: Code, inputs: int) -> Any:
 
     @transient
     def run_steps(rows: Array, constants: Array, sums: Array, totals: Array, own: Any) -> None:
-        for start in range(own[0], own[1], FLUSH):
-            for group in range(start, min(start + FLUSH, own[1])):
+        first, stop = own
+        for start in range(first, stop, FLUSH):
+            for group in range(start, min(start + FLUSH, stop)):
                 steps(rows, constants, sums, group * LANES)
             for i in range(len(sums)):
                 totals[i] += sums[i]
@@ -156,7 +164,7 @@ def run_steps(code: Code, values: Tensor, *inputs: Tensor) -> tuple[Tensor, Tens
     rows = [row for x in inputs for row in x.detach().contiguous().numpy()] + list(out)
     groups, rest = divmod(columns, LANES)
     sums = _run_groups(code, constants, rows, groups).sum(1)
-    if rest:
+    if rest:  # The last columns are padded to a whole group.
         padded = np.zeros((len(rows), LANES), real)
         padded[:, :rest] = [row[-rest:] for row in rows]
         sums += _run_groups(code, constants, list(padded), 1)[:, :rest].sum(1)

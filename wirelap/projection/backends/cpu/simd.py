@@ -1,7 +1,11 @@
-"""A vector type for Numba, which LLVM lowers to AVX2, AVX-512 or NEON.
+"""A vector type for Numba, and its arithmetic, from which all the CPU kernels are written.
 
-Numba's own loops keep a row of accumulators in memory; a `Vector` keeps it in registers.
-Arithmetic and comparisons work lane by lane between two vectors of one type.
+A `Vector` is a fixed number of lanes, which LLVM keeps in AVX2, AVX-512 or NEON registers; Numba's
+own loops would keep a row of totals in memory. `+ - * & | ^` and comparisons work lane by lane
+between two vectors of one type.
+
+A function marked `@operation` is called by kernels, without its first three arguments. It runs when
+the kernel is compiled, and emits LLVM instructions. The unmarked ones work on LLVM values.
 """
 
 import math
@@ -70,8 +74,17 @@ def splat(builder: Any, value: Any, like: Any) -> Any:
     return shuffle(builder, first, first, [0] * like.count)
 
 
-def _compare(builder: Any, symbol: str, vector: Vector, a: Any, b: Any) -> Any:
-    if not isinstance(vector.dtype, types.Float):
+def intrinsic_call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Call one of LLVM's built-in functions. A `{}` in its name stands for the vector type."""
+    if isinstance(result, ir.VectorType):
+        name = name.format(f"v{result.count}{result.element.intrinsic_name}")
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def compare(symbol: str, builder: Any, a: Any, b: Any) -> Any:
+    """As in Python, a NaN makes only "!=" true."""
+    if isinstance(a.type.element, ir.IntType):
         return builder.icmp_signed(symbol, a, b)
     return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
 
@@ -91,7 +104,7 @@ def _binary(function: Any, name: str) -> None:
     @lower_builtin(function, Vector, Vector)
     def lowering(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if compares:
-            return _compare(builder, name, signature.args[0], *values)
+            return compare(name, builder, *values)
         # Contraction to a fused multiply-add is the only fast-math rule that keeps NaN.
         flags = {"flags": ["contract"]} if name[0] == "f" else {}
         return getattr(builder, name)(*values, **flags)
@@ -118,7 +131,7 @@ def zeros_of(context: Any, builder: Any, call: Any, kind: Any, lanes: Any) -> An
 
 
 @operation(lambda x: types.int64)
-def width(context: Any, builder: Any, call: Any, x: Any) -> Any:
+def lanes_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
     return ir.IntType(64)(x.type.count)
 
 
@@ -144,9 +157,8 @@ def masked(context: Any, builder: Any, call: Any, condition: Any, x: Any) -> Any
     bits = ir.VectorType(ir.IntType(call.return_type.dtype.bitwidth), 1)
     kept = builder.and_(builder.bitcast(x, bits), fenced(builder, builder.sext(condition, bits)))
     flag = builder.extract_element(condition, I32(0))
-    signature = ir.FunctionType(flag.type, [flag.type])
-    known = cgutils.get_or_insert_function(builder.module, signature, "llvm.is.constant.i1")
-    return builder.select(builder.call(known, [flag]), plain, builder.bitcast(kept, x.type))
+    known = intrinsic_call(builder, "llvm.is.constant.i1", flag.type, flag)
+    return builder.select(known, plain, builder.bitcast(kept, x.type))
 
 
 def fenced(builder: Any, x: Any) -> Any:
@@ -157,13 +169,13 @@ def fenced(builder: Any, x: Any) -> Any:
     """
     wide = x.type.element in (ir.DoubleType(), ir.IntType(64))
     floats = retyped(ir.DoubleType() if wide else ir.FloatType(), x)
-    name = f"llvm.arithmetic.fence.v{floats.count}{floats.element.intrinsic_name}"
-    fence = cgutils.get_or_insert_function(builder.module, ir.FunctionType(floats, [floats]), name)
-    return builder.bitcast(builder.call(fence, [builder.bitcast(x, floats)]), x.type)
+    x, kind = builder.bitcast(x, floats), x.type
+    return builder.bitcast(intrinsic_call(builder, "llvm.arithmetic.fence.{}", floats, x), kind)
 
 
 @operation(lambda x: x)
 def opaque(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    """`x`, but LLVM cannot merge what made it with what uses it."""
     return fenced(builder, x)
 
 
@@ -212,6 +224,7 @@ def transposed(context: Any, builder: Any, call: Any, rows: Any) -> Any:
 
 
 def _flipped(builder: Any, bits: Any) -> Any:
+    """Invert all but the sign of negative numbers, whose bits would count the wrong way."""
     width = bits.type.element.width
     sign = builder.ashr(bits, constant(bits.type, width - 1))
     return builder.xor(bits, builder.and_(sign, constant(bits.type, 2 ** (width - 1) - 1)))
@@ -228,15 +241,40 @@ def key_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
 
 @operation(lambda key: Vector(types.Float(f"float{key.dtype.bitwidth}"), key.lanes))
 def float_of(context: Any, builder: Any, call: Any, key: Any) -> Any:
+    """The reverse of `key_of`."""
     return builder.bitcast(_flipped(builder, key), context.get_value_type(call.return_type))
 
 
-@operation(lambda a, b: a)
-def merge(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
-    """The sum of floats, or the greater of keys."""
-    if isinstance(call.return_type.dtype, types.Float):
-        return builder.fadd(a, b, flags=["contract"])
-    return builder.select(builder.icmp_signed(">", b, a), b, a)
+def _by_bits(greater: str) -> Any:
+    """An operation that picks, of two vectors, the lanes whose bits are the greater integer."""
+
+    def pick(context: Any, builder: Any, call: Any, x: Any, y: Any) -> Any:
+        integers = retyped(ir.IntType(call.return_type.dtype.bitwidth), x)
+        a, b = builder.bitcast(x, integers), builder.bitcast(y, integers)
+        return builder.bitcast(builder.select(getattr(builder, greater)(">", a, b), a, b), x.type)
+
+    return operation(lambda x, y: x)(pick)
+
+
+# Of two floats that are not NaN: the greater, if either has no sign bit; and the lesser, if either
+# has one. Comparing them as integers leaves the multipliers free.
+higher, lower = _by_bits("icmp_signed"), _by_bits("icmp_unsigned")
+
+
+def _floats_or(floats: str, integers: Callable[..., Any]) -> Any:
+    """An operation that is the instruction `floats` for floats, and something else for integers."""
+
+    def emit(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
+        if isinstance(a.type.element, ir.IntType):
+            return integers(builder, a, b)
+        return getattr(builder, floats)(a, b, flags=["contract"])
+
+    return operation(lambda a, b: a)(emit)
+
+
+# Sums and products of floats are "or" and "and" for words of bits. Keys merge into the greater.
+plus, times = _floats_or("fadd", ir.IRBuilder.or_), _floats_or("fmul", ir.IRBuilder.and_)
+merge = _floats_or("fadd", lambda builder, a, b: builder.select(compare(">", builder, b, a), b, a))
 
 
 def exponential(builder: Any, x: Any) -> Any:
@@ -279,22 +317,6 @@ def lowest_bit(context: Any, builder: Any, call: Any, word: Any) -> Any:
     return builder.cttz(word, cgutils.true_bit)
 
 
-@operation(lambda a, b: a)
-def plus(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
-    """The sum of floats, or the "or" of words of bits."""
-    if isinstance(call.return_type.dtype, types.Float):
-        return builder.fadd(a, b, flags=["contract"])
-    return builder.or_(a, b)
-
-
-@operation(lambda a, b: a)
-def times(context: Any, builder: Any, call: Any, a: Any, b: Any) -> Any:
-    """The product of floats, or the "and" of words of bits."""
-    if isinstance(call.return_type.dtype, types.Float):
-        return builder.fmul(a, b, flags=["contract"])
-    return builder.and_(a, b)
-
-
 def side_by_side(builder: Any, parts: list[Any]) -> Any:
     """One vector from a power of two of them."""
     if len(parts) == 1:
@@ -306,9 +328,5 @@ def side_by_side(builder: Any, parts: list[Any]) -> Any:
 
 @operation(lambda x, like: like)
 def repeated(context: Any, builder: Any, call: Any, x: Any, like: Any) -> Any:
-    return side_by_side(builder, [x] * (like.type.count // x.type.count))
-
-
-@operation(lambda x: types.int64)
-def lanes_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
-    return context.get_constant(types.int64, x.type.count)
+    """The lanes of `x` over and over, or its first few, to the width of `like`."""
+    return shuffle(builder, x, x, [lane % x.type.count for lane in range(like.type.count)])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from multiprocessing import parent_process
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,16 @@ GRAIN = 2**19
 _PROCESS = os.getpid()
 _Work = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _call = _Work(lambda work: work())
+
+
+class Task(NamedTuple):
+    """What one thread does at a time: a range of cells, or of rows, in a range of tiles."""
+
+    part: int  # the number of that range of cells or rows
+    start: int
+    stop: int
+    first_tile: int
+    stop_tile: int
 
 
 @cache

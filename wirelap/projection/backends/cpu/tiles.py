@@ -1,139 +1,129 @@
-"""Copies between tensors of any strides and tiles, whose rows are `lanes` columns side by side.
+"""Copies between tensors of any strides and tiles, for the kernels of `cells/` and `coincidence/`.
 
-The arithmetic sees only tiles, so it is written once for every layout. `lanes` is 1 or a multiple
-of 8, and for `copy_out` also 2 or 4.
+A tile is a few neighbouring columns, stored row after row, so that each row is one vector with a
+lane for each column. The arithmetic sees only tiles, and so is written once for every layout.
+A tile has 1 lane or a multiple of 8; `copy_out` also takes 2 or 4.
+
+`offsets` lists where each of a tile's columns starts in the tensor, with -1 for a lane that lies
+past the last column.
 """
 
+from typing import NamedTuple
+
 from wirelap.projection.backends.compiling import helper, subroutine
-from wirelap.projection.backends.cpu.access import item, load, picked, square, store, verbatim
-from wirelap.projection.backends.cpu.memory import Array, Shape
+from wirelap.projection.backends.cpu import loads
+from wirelap.projection.backends.cpu.loads import item, load, picked, square, store, verbatim
+from wirelap.projection.backends.cpu.memory import Array, Flat
 from wirelap.projection.backends.cpu.simd import filled, masked, progression, transposed
 
-BAND = 1024  # the most columns that are handled in one pass over the cells
+AHEAD = 24  # rows to prefetch: those of a long frame lie too far apart for the processor to foresee
+
+
+class Rows(NamedTuple):
+    """Row i begins at `array[start + i * stride]`."""
+
+    array: Array
+    start: int
+    stride: int
 
 
 @subroutine
-def locate(offsets: Array, shape: Shape, first: int, count: int) -> None:
-    """List the offsets of `count` columns from `first` on; -1 for those past the last."""
-    before, after = divmod(first, shape[3])
+def locate(offsets: Array, tensor: Flat, first: int, stop: int, count: int) -> None:
+    """Fill in `count` offsets, of the columns from `first` on. There are none from `stop` on."""
+    before, after = divmod(first, tensor.after)
     for i in range(count):
-        offsets[i] = before * shape[0] + after * shape[2] if first + i < shape[4] else -1
-        before, after = (before, after + 1) if after + 1 < shape[3] else (before + 1, 0)
+        offset = before * tensor.before_stride + after * tensor.after_stride
+        offsets[i] = offset if first + i < stop else -1
+        before, after = (before, after + 1) if after + 1 < tensor.after else (before + 1, 0)
 
 
 @helper
-def spaced(offsets: Array, at: int, count: int, gap: int) -> bool:
-    """Whether those of `count` columns that exist lie `gap` apart."""
+def spaced(offsets: Array, count: int, gap: int) -> bool:
+    """Whether those of the first `count` columns that exist lie `gap` apart."""
     regular = True
     for lane in range(1, count):
-        offset = item(offsets, at + lane)
-        regular &= (offset < 0) | (offset == item(offsets, at) + lane * gap)
+        offset = item(offsets, lane)
+        regular &= (offset < 0) | (offset == item(offsets, 0) + lane * gap)
     return regular
 
 
 @helper
-def adjacent(offsets: Array, at: int, count: int) -> bool:
-    """Whether `count` columns exist and lie side by side."""
-    return item(offsets, at + count - 1) >= 0 and spaced(offsets, at, count, 1)
+def _adjacent(offsets: Array, count: int) -> bool:
+    """Whether the first `count` columns exist and lie side by side."""
+    return item(offsets, count - 1) >= 0 and spaced(offsets, count, 1)
 
 
 @subroutine
-def _eight_in(
-    tile: Array,
-    to: int,
-    lanes: int,
-    source: Array,
-    step: int,
-    offsets: Array,
-    first: int,
-    rows: int,
-) -> None:
-    places, done = load(offsets, 0, 8), 0
+def _some_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int, count: int) -> None:
+    """Copy `count` columns: eight that lie anywhere, or more that lie side by side."""
+    (array, start, stride), places, done = source, load(offsets, 0, 8), 0
     exists = places > filled(places, -1)
-    places, start = masked(exists, places), max(0, item(offsets, 0)) + first * step
-    if spaced(offsets, 0, 8, 1) and start + (rows - 1) * step + 8 <= len(source):
+    places, first = masked(exists, places), start + max(0, item(offsets, 0))
+    if spaced(offsets, 8, 1) and first + (rows - 1) * stride + 8 <= len(array):
         for row in range(rows):
-            store(tile, to + row * lanes, masked(exists, verbatim(source, start + row * step, 8)))
+            for lane in range(0, count, 8):
+                at = first + row * stride + lane
+                loads.prefetch(array, at + AHEAD * stride + 7)
+                store(tile, row * lanes + lane, masked(exists, verbatim(array, at, 8)))
         return
-    if spaced(offsets, 0, 8, 0):
+    if spaced(offsets, 8, 0):  # One column is broadcast, as in a mask of cells.
         done = rows
         for row in range(rows):
-            store(tile, to + row * lanes, picked(source, start + row * step, filled(places, 0)))
-    elif step == 1:
+            store(tile, row * lanes, picked(array, first + row * stride, filled(places, 0)))
+    elif stride == 1:  # Each column is contiguous, so transpose 8 x 8 squares in registers.
         done = rows // 8 * 8
         for row in range(0, done, 8):
-            block = transposed(square(source, first + row, places))
+            turned = transposed(square(array, start + row, places))
             for i in range(8):
-                store(tile, to + (row + i) * lanes, block[i])
+                store(tile, (row + i) * lanes, turned[i])
     for row in range(done, rows):
-        store(tile, to + row * lanes, picked(source, (first + row) * step, places))
+        store(tile, row * lanes, picked(array, start + row * stride, places))
     for row in range(rows if item(offsets, 7) < 0 else 0):
-        store(tile, to + row * lanes, masked(exists, verbatim(tile, to + row * lanes, 8)))
+        store(tile, row * lanes, masked(exists, verbatim(tile, row * lanes, 8)))
 
 
 @helper
-def copy_in(
-    tile: Array,
-    to: int,
-    lanes: int,
-    source: Array,
-    step: int,
-    offsets: Array,
-    at: int,
-    first: int,
-    rows: int,
-) -> None:
-    """Copy `rows` rows from `first` on, of the columns at `offsets[at:]`. Missing columns are 0."""
+def copy_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int) -> None:
+    """Copy `rows` rows of the columns at `offsets` into a tile. Lanes with no column get 0."""
     for row in range(rows if lanes == 1 else 0):
-        store(tile, to + row, verbatim(source, item(offsets, at) + (first + row) * step, 1))
-    for group in range(0, lanes - 1, 8):
-        _eight_in(tile, to + group, lanes, source, step, offsets[at + group :], first, rows)
+        at = source.start + item(offsets, 0) + row * source.stride
+        store(tile, row, verbatim(source.array, at, 1))
+    count = lanes if lanes > 8 and _adjacent(offsets, lanes) else 8
+    for lane in range(0, lanes - 1, count):
+        _some_in(tile[lane:], lanes, source, offsets[lane:], rows, count)
 
 
 @subroutine
-def _eight_out(
-    tile: Array,
-    start: int,
-    lanes: int,
-    out: Array,
-    step: int,
-    offsets: Array,
-    first: int,
-    rows: int,
-) -> None:
-    done = 0
-    if adjacent(offsets, 0, 8):
-        to = item(offsets, 0) + first * step
+def _some_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int, count: int) -> None:
+    """The reverse of `_some_in`."""
+    (array, start, stride), done = target, 0
+    if _adjacent(offsets, 8):
+        first = start + item(offsets, 0)
         for row in range(rows):
-            store(out, to + row * step, verbatim(tile, start + row * lanes, 8))
+            for lane in range(0, count, 8):
+                at = first + row * stride + lane
+                loads.prefetch(array, at + AHEAD * stride + 7)
+                store(array, at, verbatim(tile, row * lanes + lane, 8))
         return
-    if step == 1:
+    if stride == 1:
         done = rows // 8 * 8
         for row in range(0, done, 8):
-            block = transposed(square(tile, start + row * lanes, progression(lanes)))
+            turned = transposed(square(tile, row * lanes, progression(lanes)))
             for lane in range(8):
                 if item(offsets, lane) >= 0:
-                    store(out, item(offsets, lane) + first + row, block[lane])
+                    store(array, start + item(offsets, lane) + row, turned[lane])
     for lane in range(8):
         offset = item(offsets, lane)
         for row in range(done, rows if offset >= 0 else 0):
-            store(out, offset + (first + row) * step, verbatim(tile, start + row * lanes + lane, 1))
+            store(array, start + offset + row * stride, verbatim(tile, row * lanes + lane, 1))
 
 
 @helper
-def copy_out(
-    tile: Array,
-    start: int,
-    lanes: int,
-    out: Array,
-    step: int,
-    offsets: Array,
-    at: int,
-    first: int,
-    rows: int,
-) -> None:
+def copy_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int) -> None:
     """The reverse of `copy_in`."""
     for row in range(rows if lanes == 1 else 0):
-        store(out, item(offsets, at) + (first + row) * step, verbatim(tile, start + row, 1))
-    for group in range(0, lanes - 1, 8):
-        _eight_out(tile, start + group, lanes, out, step, offsets[at + group :], first, rows)
+        at = target.start + item(offsets, 0) + row * target.stride
+        store(target.array, at, verbatim(tile, row, 1))
+    count = lanes if lanes > 8 and _adjacent(offsets, lanes) else 8
+    for lane in range(0, lanes - 1, count):
+        _some_out(tile[lane:], lanes, target, offsets[lane:], rows, count)

@@ -1,42 +1,53 @@
-"""What the body of a sweep is given, one block of cells in one tile, and how it reads that."""
+"""What the body of a sweep is given, and the helpers with which it reads and writes.
 
-from typing import NamedTuple
+A body does the arithmetic for one block of consecutive cells in one tile of columns. Its `i` counts
+the cells of the block, and its `k` the planes of the index.
+"""
+
+from typing import Any, NamedTuple
 
 from wirelap.projection.backends.compiling import helper
-from wirelap.projection.backends.cpu.access import item, load, prefetch, size_of, store
+from wirelap.projection.backends.cpu.loads import item, load, prefetch, size_of, store
 from wirelap.projection.backends.cpu.memory import Array, Flat
-from wirelap.projection.backends.cpu.simd import Lanes, filled, width
+from wirelap.projection.backends.cpu.simd import Lanes, filled, lanes_of
+from wirelap.projection.backends.cpu.tiles import Rows
 
-BUFFER = 1024  # the most elements in a block, which is staged in L1
-ROOM = BUFFER + 8  # `copy_out` reads eight lanes of each row, even if it has fewer
+BUFFER = 1024  # a block's cells times its lanes, at most; so a copy of it stays in the L1 cache
+ROOM = BUFFER + 8  # for such a copy: `copy_out` reads eight lanes of each row, even if it has fewer
 
 
 class Block(NamedTuple):
-    entries: Array  # the index, (planes, cells)
-    cells: int
+    entries: Array  # the index, (planes, cells), flat
     planes: int
-    size: int
-    start: int
+    cells: int
+    size: int  # the rows of a frame
+    repeats: bool  # whether successive cells mostly share their row of the first plane
+    start: int  # the block's first cell
     length: int
     totals: int  # where this tile starts in an array of (parts, tiles, size, lanes)
     opens: bool  # whether it is the task's first block of this tile
-    tile: tuple[int, int, int]  # its number, all the columns, and the length of `after`
+    columns: tuple[int, int, int]  # the tile's `columns_of`
 
 
-class Rows(NamedTuple):
-    array: Array
-    start: int
-    step: int
+class Operands(NamedTuple):
+    """The tensors of a sweep, with None for those that it lacks.
+
+    A body gets the tile of `frame` as `Rows`, and its block of each of the others as a `Stream`.
+    """
+
+    frame: Any = None
+    x: Any = None  # a cell tensor to read
+    y: Any = None  # another
+    mask: Any = None
+    out: Any = None  # a cell tensor to write
 
 
 class Stream(NamedTuple):
-    """A block's rows, in the tensor itself or staged, and where to prefetch a later block."""
+    """A block of a cell tensor: in the tensor itself if `direct`, and otherwise in a copy."""
 
     rows: Rows
     direct: bool
-    source: Array
-    later: int
-    gap: int
+    later: Rows  # a later block in the tensor, to prefetch
 
 
 @helper
@@ -47,25 +58,27 @@ def row_of(block: Block, k: int, i: int) -> int:
 
 @helper
 def look_up(rows: Rows, row: int, like: Lanes) -> Lanes:
-    return load(rows.array, rows.start + row * rows.step, like)
+    return load(rows.array, rows.start + row * rows.stride, like)
 
 
 @helper
 def read(stream: Stream, i: int, like: Lanes) -> Lanes:
-    """Each cell also prefetches a piece of a later block, so that memory is never idle."""
+    """A cell's values. Also prefetches a piece of a later block, so that memory is never idle."""
+    later, lanes = stream.later, lanes_of(like)
     # The processor's own prefetcher does as well for narrow tiles.
-    for line in range(0, width(like) if width(like) > 8 else 0, 64 // size_of(stream.source)):
-        prefetch(stream.source, stream.later + i * stream.gap + line)
+    for line in range(0, lanes if lanes > 8 else 0, 64 // size_of(later.array)):
+        prefetch(later.array, later.start + i * later.stride + line)
     return look_up(stream.rows, i, like)
 
 
 @helper
 def write(stream: Stream, i: int, x: Lanes) -> None:
-    store(stream.rows.array, stream.rows.start + i * stream.rows.step, x)
+    store(stream.rows.array, stream.rows.start + i * stream.rows.stride, x)
 
 
 @helper
 def wanted(mask: Stream | None, i: int, zero: Lanes) -> Lanes:
+    """The lanes in which a cell counts."""
     if mask is None:
         return zero == zero
     keep = read(mask, i, zero)
@@ -74,8 +87,8 @@ def wanted(mask: Stream | None, i: int, zero: Lanes) -> Lanes:
 
 @helper
 def weighted(weights: Flat | None, block: Block, k: int, i: int, x: Lanes) -> Lanes:
-    """`weights` is from `flat_weights`."""
+    """`x` times the weight of an entry. `weights` is (planes, cells, 1)."""
     if weights is None:
         return x
-    array, shape = weights
-    return x * filled(x, item(array, k * shape[0] + (block.start + i) * shape[1]))
+    at = k * weights.before_stride + (block.start + i) * weights.stride
+    return x * filled(x, item(weights.array, at))

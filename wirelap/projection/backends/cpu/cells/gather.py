@@ -1,4 +1,8 @@
-"""Gather and dot: go through the cells in order, and look their rows up in a tile of the frame."""
+"""Gather, and the two gradients of it that are not plain scatters.
+
+Each goes through the cells in order, and looks their rows up in a tile of the frame, which is small
+enough to stay in the cache.
+"""
 
 from typing import Any
 
@@ -7,42 +11,15 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper
-from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.cells.blocks import (
-    BUFFER,
-    Block,
-    Rows,
-    Stream,
-    look_up,
-    read,
-    row_of,
-    wanted,
-    weighted,
-    write,
-)
-from wirelap.projection.backends.cpu.cells.columns import columns_of
-from wirelap.projection.backends.cpu.cells.sweep import sweep
-from wirelap.projection.backends.cpu.cells.tasks import shared_out
-from wirelap.projection.backends.cpu.cells.totals import accumulate, hold, in_runs, merged, opened
-from wirelap.projection.backends.cpu.memory import (
-    NUMPY,
-    Array,
-    Flat,
-    aligned,
-    flat_weights,
-    fresh,
-    zeros,
-)
-from wirelap.projection.backends.cpu.simd import (
-    Lanes,
-    filled,
-    lane_numbers,
-    masked,
-    opaque,
-    summed,
-    where,
-    zeros_of,
-)
+from wirelap.projection.backends.cpu import simd
+from wirelap.projection.backends.cpu.cells import blocks
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Block, Operands, look_up, row_of
+from wirelap.projection.backends.cpu.cells.sweep import sweep, to_cells
+from wirelap.projection.backends.cpu.cells.tasks import split_cells
+from wirelap.projection.backends.cpu.cells.totals import add, opened, release, to_rows
+from wirelap.projection.backends.cpu.loads import load, on_stack, store
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, flat, zeros
+from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, where, zeros_of
 from wirelap.projection.plan import Plan
 
 # Planes combined in registers at a time. More would outrun the prefetcher where K is large.
@@ -54,38 +31,37 @@ NEUTRAL = -0.0, 1.0, -np.inf, np.inf
 
 
 def unrolled(plan: Plan) -> int:
-    """The number of planes, if it is small enough to compile in; otherwise 0."""
+    """The number of planes, if it is small enough to compile in as a body's `fixed`; else 0."""
     return plan.planes if plan.planes <= PLANES else 0
 
 
 @helper
-def combined(combine: int, total: Lanes, x: Lanes) -> Lanes:
+def _combined(combine: int, total: Lanes, x: Lanes) -> Lanes:
     if combine == SUM:
         return total + x
     if combine == PROD:
         return total * x
-    # One select on both conditions would become a branch in a single lane.
+    # A NaN wins. One select on both conditions would become a branch in a tile of one lane.
     best = where(x > total, x, total) if combine == AMAX else where(x < total, x, total)
-    return where(x != x, x, opaque(best))
+    return where(x != x, x, simd.opaque(best))
 
 
-def _gather(lanes: int, fixed: int, combine: int, real: Any, *_: Any) -> Any:
-    def body(
-        block: Block, rows: Rows, _x: None, _y: None, mask: Stream, out: Stream, weights: Flat
-    ) -> None:
-        planes, zero, so_far = fixed or block.planes, zeros_of(real, lanes), on_stack(real, BUFFER)
+def _gather(lanes: int, fixed: int, combine: int, real: Any) -> Any:
+    def body(block: Block, io: Operands, weights: Flat) -> None:
+        planes, zero = fixed or block.planes, zeros_of(real, lanes)
+        so_far = on_stack(real, BUFFER)  # from one group of PLANES planes to the next
         for first in range(0, planes, PLANES):
             for i in range(block.length):
                 total = load(so_far, i * lanes, lanes) if first else filled(zero, NEUTRAL[combine])
                 for ahead in range(fixed or PLANES):
                     k = first + ahead
                     if k < planes:
-                        x = weighted(weights, block, k, i, look_up(rows, row_of(block, k, i), zero))
-                        total = combined(combine, total, x)
+                        x = look_up(io.frame, row_of(block, k, i), zero)
+                        total = _combined(combine, total, blocks.weighted(weights, block, k, i, x))
                 if first + PLANES < planes:
                     store(so_far, i * lanes, total)
                 else:
-                    write(out, i, masked(wanted(mask, i, zero), total))
+                    blocks.write(io.out, i, masked(blocks.wanted(io.mask, i, zero), total))
 
     return body
 
@@ -98,77 +74,59 @@ def gather(
     combine: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    out, array, shape = fresh((frame.shape[0], plan.cells, frame.shape[2]), dtype)
-    options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype], weights is None
-    shares, rest = shared_out(plan, out), (flat_weights(weights),)
-    sweep(_gather, options, plan, shares, rest, frame=frame, mask=mask, out=(array, shape))
-    return out
+    options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype]
+    factors = None if weights is None else flat(weights[..., None])
+    return to_cells(_gather, options, plan, dtype, Operands(frame, mask=mask), factors)
 
 
 def _combine_gradient(lanes: int, fixed: int, combine: int, real: Any) -> Any:
-    def body(
-        block: Block,
-        rows: Rows,
-        grad: Stream,
-        _y: None,
-        _mask: None,
-        _out: None,
-        totals: Array,
-        runs: bool,
-    ) -> None:
+    def body(block: Block, io: Operands, totals: Array) -> None:
         planes, zero = fixed or block.planes, zeros_of(real, lanes)
         held = opened(totals, block, zero)
         for i in range(block.length):
-            unclaimed, best = read(grad, i, zero), filled(zero, NEUTRAL[combine])
+            unclaimed, best = blocks.read(io.x, i, zero), filled(zero, NEUTRAL[combine])
             for k in range(0 if combine == PROD else planes):
-                best = combined(combine, best, look_up(rows, row_of(block, k, i), zero))
+                best = _combined(combine, best, look_up(io.frame, row_of(block, k, i), zero))
             for k in range(planes):
                 row, share = row_of(block, k, i), unclaimed
                 if combine == PROD:
                     for other in range(planes):
                         if other != k:
-                            share = share * look_up(rows, row_of(block, other, i), zero)
-                else:
-                    x = look_up(rows, row, zero)
+                            share = share * look_up(io.frame, row_of(block, other, i), zero)
+                else:  # The first plane that has the extreme, or a NaN, takes all.
+                    x = look_up(io.frame, row, zero)
                     share = masked((x == best) | (x != x), unclaimed)
                     unclaimed = masked((x != best) & (x == x), unclaimed)
-                if k == 0:
-                    held = hold(totals, block, runs, held, row, share)
-                else:
-                    accumulate(totals, block, row, share)
-        accumulate(totals, block, held[0], held[1])
+                held = add(totals, block, held, k, row, share)
+        release(totals, block, held)
 
     return body
 
 
 def combine_gradient(plan: Plan, frame: Tensor, grad: Tensor, combine: str) -> Tensor:
-    """The frame's gradient for a prod, amax or amin without weights."""
-    shares, real = shared_out(plan, grad), NUMPY[frame.dtype]
-    totals, options = aligned(shares.totals, real), (unrolled(plan), COMBINES[combine], real)
-    rest = totals, plan.derived(in_runs)
-    sweep(_combine_gradient, options, plan, shares, rest, frame=frame, x=grad)
-    return merged(frame, plan.size, shares, totals)[0]
+    """The frame's gradient for a prod, amax or amin without weights, from that of the cells."""
+    options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype]
+    return to_rows(_combine_gradient, options, plan, Operands(frame, grad))[0]
 
 
 def _dot(lanes: int, real: Any) -> Any:
-    def body(
-        block: Block, rows: Rows, values: Stream, _y: None, mask: Stream, _out: None, sums: Array
-    ) -> None:
-        zero, (tile, columns, after) = zeros_of(real, lanes), block.tile
+    def body(block: Block, io: Operands, sums: Array) -> None:
+        zero, (first, new, stop) = zeros_of(real, lanes), block.columns
         # Leave out the lanes that an earlier tile has too, and those past the last column.
-        lane, (first, new, stop) = lane_numbers(zero), columns_of(tile, columns, after, lanes)
+        lane = simd.lane_numbers(zero)
         own = (lane > filled(zero, new - first - 1)) & (lane < filled(zero, stop - first))
         for k in range(block.planes):
             for i in range(block.length):
-                x = look_up(rows, row_of(block, k, i), zero) * read(values, i, zero)
-                x = masked(own & wanted(mask, i, zero), x)
-                sums[k * block.cells + block.start + i] += summed(x)
+                x = look_up(io.frame, row_of(block, k, i), zero) * blocks.read(io.x, i, zero)
+                x = masked(own & blocks.wanted(io.mask, i, zero), x)
+                sums[k * block.cells + block.start + i] += simd.summed(x)
 
     return body
 
 
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    out = zeros((plan.planes, plan.cells), frame.dtype)
-    shares, sums = shared_out(plan, values, by_cells=True), out.numpy().ravel()
-    sweep(_dot, (NUMPY[frame.dtype],), plan, shares, (sums,), frame=frame, x=values, mask=mask)
+    """The gradient of the weights: for each entry, its row times its cell, over all columns."""
+    out, io = zeros((plan.planes, plan.cells), frame.dtype), Operands(frame, values, mask=mask)
+    split = split_cells(plan, values, by_cells=True)
+    sweep(_dot, (NUMPY[frame.dtype],), plan, split, io, out.numpy().ravel())
     return out

@@ -1,4 +1,8 @@
-"""Scatter: each thread streams its cells once into its own totals."""
+"""Scatter: the sum, greatest or least of each row's cells.
+
+Each thread streams its cells once, and adds each into the totals of its rows in every plane. A
+least value is found as the greatest of the negated values.
+"""
 
 from typing import Any
 
@@ -7,38 +11,16 @@ from torch import Tensor
 
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper
-from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.cells.blocks import (
-    BUFFER,
-    Block,
-    Stream,
-    read,
-    row_of,
-    wanted,
-    weighted,
-)
+from wirelap.projection.backends.cpu import simd
+from wirelap.projection.backends.cpu.cells import blocks
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Block, Operands, read, wanted
 from wirelap.projection.backends.cpu.cells.gather import unrolled
 from wirelap.projection.backends.cpu.cells.sweep import sweep
-from wirelap.projection.backends.cpu.cells.tasks import shared_out
-from wirelap.projection.backends.cpu.cells.totals import (
-    KEYS,
-    accumulate,
-    hold,
-    in_runs,
-    merged,
-    opened,
-)
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, flat_weights
-from wirelap.projection.backends.cpu.simd import (
-    Lanes,
-    filled,
-    key_of,
-    masked,
-    merge,
-    opaque,
-    where,
-    zeros_of,
-)
+from wirelap.projection.backends.cpu.cells.tasks import split_cells
+from wirelap.projection.backends.cpu.cells.totals import KEYS, add, merged, opened, release
+from wirelap.projection.backends.cpu.loads import load, on_stack, store
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, flat
+from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, zeros_of
 from wirelap.projection.plan import Plan
 
 _SIGNS = {"sum": 0.0, "amax": 1.0, "amin": -1.0}
@@ -51,26 +33,18 @@ def _term(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
 
 @helper
 def _key(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
-    return opaque(masked(keep, key_of(x * filled(x, sign)) ^ blank) ^ blank)
+    """The key of `sign * x`, or `blank` where it is masked."""
+    return simd.opaque(masked(keep, simd.key_of(x * filled(x, sign)) ^ blank) ^ blank)
 
 
 def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare: bool) -> Any:
-    """`bare` is without weights. A single column is then converted eight cells at a time."""
+    """`numbered` also records each row's winning entry. `bare` means without weights; a single
+    column is then masked and converted ahead, eight cells at a time."""
     convert, ahead = _term if adds else _key, bare and lanes == 1
     kind, nothing = (real, 0) if adds else (KEYS[real], int(np.iinfo(KEYS[real]).min))
 
     def body(
-        block: Block,
-        _rows: None,
-        values: Stream,
-        _y: None,
-        mask: Stream,
-        _out: None,
-        weights: Flat,
-        totals: Array,
-        winners: Array,
-        sign: float,
-        runs: bool,
+        block: Block, io: Operands, weights: Any, totals: Array, winners: Any, sign: float
     ) -> None:
         blank = filled(zeros_of(kind, lanes), nothing)
         held = opened(totals, block, blank)
@@ -79,24 +53,21 @@ def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare
         if ahead:
             ready, eight = on_stack(kind, BUFFER), filled(zeros_of(kind, 8), nothing)
             for i in range(0, block.length, 8):
-                store(
-                    ready, i, convert(read(values, i, eight), wanted(mask, i, eight), sign, eight)
-                )
+                values, kept = read(io.x, i, eight), wanted(io.mask, i, eight)
+                store(ready, i, convert(values, kept, sign, eight))
         for i in range(block.length):
-            value, keep = read(values, i, blank), wanted(mask, i, blank)
+            value, keep = read(io.x, i, blank), wanted(io.mask, i, blank)
             for k in range(fixed or block.planes):
-                x, row = weighted(weights, block, k, i, value), row_of(block, k, i)
+                x, row = blocks.weighted(weights, block, k, i, value), blocks.row_of(block, k, i)
                 new = load(ready, i, lanes) if ahead else convert(x, keep, sign, blank)
                 if numbered:
                     at, entry = block.totals + row * lanes, (block.start + i) * block.planes + k
                     old, won = load(totals, at, lanes), load(winners, at, lanes)
-                    store(totals, at, merge(old, new))
-                    store(winners, at, where(new > old, filled(won, entry), won))
-                elif k == 0:
-                    held = hold(totals, block, runs, held, row, new)
+                    store(totals, at, simd.merge(old, new))
+                    store(winners, at, simd.where(new > old, filled(won, entry), won))
                 else:
-                    accumulate(totals, block, row, new)
-        accumulate(totals, block, held[0], held[1])
+                    held = add(totals, block, held, k, row, new)
+        release(totals, block, held)
 
     return body
 
@@ -110,10 +81,20 @@ def scatter(
     empty: float,
     winners: bool,
 ) -> list[Tensor]:
-    real, sign, shares = NUMPY[accumulator(values.dtype)], _SIGNS[reduce], shared_out(plan, values)
-    totals = aligned(shares.totals, KEYS[real] if sign else real)
-    numbers = aligned(shares.totals, np.int32) if winners else None
+    real, sign, split = NUMPY[accumulator(values.dtype)], _SIGNS[reduce], split_cells(plan, values)
+    totals = aligned(split.totals, KEYS[real] if sign else real)
+    entries = aligned(split.totals, np.int32) if winners else None
     options = unrolled(plan), sign == 0, winners, real, weights is None
-    rest = flat_weights(weights), totals, numbers, sign, plan.derived(in_runs)
-    sweep(_scatter, options, plan, shares, rest, x=values, mask=mask)
-    return merged(values, plan.size, shares, totals, numbers, sign, empty)
+    factors = None if weights is None else flat(weights[..., None])
+    sweep(
+        _scatter,
+        options,
+        plan,
+        split,
+        Operands(x=values, mask=mask),
+        factors,
+        totals,
+        entries,
+        sign,
+    )
+    return merged(values, plan.size, split, totals, entries, sign, empty)

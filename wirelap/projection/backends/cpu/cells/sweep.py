@@ -1,130 +1,216 @@
-"""The one loop that streams cell tensors: over bands of tiles, then blocks of cells, then tiles.
+"""The one loop that streams cell tensors, for gather, scatter and softmax.
 
-A kernel supplies only its `body(block, rows, x, y, mask, out, *rest)`, the arithmetic for one block
-of one tile. `rows` is that tile of a frame, and the next four are `Stream`s; any may be None.
+    for each pass, which takes some neighbouring tiles:
+        copy those tiles of the frame
+        for each block of the task's cells:
+            for each tile of the pass:
+                body(block, operands, *rest)
+
+An operation supplies only the body. Where a tile's columns lie side by side in a cell tensor, the
+body reads or writes them there; otherwise the loop copies the block through a small buffer. An
+operand that is None gives None in every helper here, and Numba compiles no code for it.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import on_stack
-from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block
-from wirelap.projection.backends.cpu.cells.columns import OFFSETS, band_at
-from wirelap.projection.backends.cpu.cells.streams import (
-    enter,
-    flush,
-    output,
-    repack,
-    rows_of,
-    stream_of,
-)
-from wirelap.projection.backends.cpu.cells.tasks import Shares, Task
-from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, flat_index
-from wirelap.projection.backends.cpu.simd import zeros_of
+from wirelap.projection.backends.cpu.cells import tasks
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, Operands, Stream
+from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, WIDEST, columns_of, locate_tiles
+from wirelap.projection.backends.cpu.loads import interleaved, item, load, on_stack, picked, store
+from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, masked, zeros_of
+from wirelap.projection.backends.cpu.tiles import Rows, copy_in, copy_out
 from wirelap.projection.plan import Plan
+
+AHEAD = 2  # blocks between the one being read and the one being prefetched
+
+# `make(lanes, *options)` gives a body, in which those arguments are constants.
+Make = Callable[..., Callable[..., None]]
+
+
+class Room(NamedTuple):
+    """What the loop keeps for one operand."""
+
+    buffer: Array
+    offsets: Array  # of the columns of this pass, from `locate_tiles`
+
+
+class Place(NamedTuple):
+    """Where a block lies."""
+
+    start: int  # its first cell
+    length: int
+    at: int  # its tile's first column, counted within the pass
+    columns: int  # of the pass
+
+
+@helper
+def _copy(tensor: Flat, room: Room, place: Place, lanes: int, few: Lanes | None) -> None:
+    """Copy a block into the buffer. For a tile of 2 or 4 lanes, `few` is as many zeros."""
+    array, stride, (start, length, at, _) = tensor.array, tensor.stride, place
+    if few is None:
+        copy_in(room.buffer, lanes, Rows(array, start * stride, stride), room.offsets[at:], length)
+    else:
+        places, done = load(room.offsets, at, few), length // 8 * 8 if stride == 1 else 0
+        places = masked(places > few, places)
+        for i in range(0, done, 8):
+            store(room.buffer, i * lanes, interleaved(array, start + i, places))
+        for i in range(done, length):
+            store(room.buffer, i * lanes, picked(array, (start + i) * stride, places))
+
+
+@helper
+def _begin_pass(tensor: Flat | None, room: Room, first: int, tiles: int, lanes: int) -> None:
+    if tensor is not None:
+        locate_tiles(room.offsets, tensor, first, tiles, lanes)
+
+
+@helper
+def _copy_frame(frame: Any, room: Room, rows: int, tiles: int, lanes: int, few: Any) -> None:
+    if frame is not None:
+        for at in range(0, tiles * lanes if lanes > 1 else 0, lanes):
+            own = Room(room.buffer[at * rows :], room.offsets)
+            _copy(frame, own, Place(0, rows, at, 0), lanes, few)
+
+
+@helper
+def _tile_of(frame: Flat | None, room: Room, rows: int, place: Place, lanes: int) -> Rows | None:
+    """A single column is read where it is."""
+    if frame is None:
+        return None
+    if lanes == 1:
+        return Rows(frame.array, item(room.offsets, 0), frame.stride)
+    return Rows(room.buffer, place.at * rows, lanes)
+
+
+@helper
+def _stream(tensor: Flat, room: Room, place: Place, lanes: int, direct: bool) -> Stream:
+    array, stride, first = tensor.array, tensor.stride, item(room.offsets, place.at)
+    rows = Rows(array, first + place.start * stride, stride)
+    ahead = (place.start + AHEAD * BUFFER // lanes) * stride
+    later = Rows(array, first + ahead, stride)
+    if stride <= place.columns:  # The pass has every column, so its tiles prefetch in one order.
+        later = Rows(array, item(room.offsets, 0) + ahead + place.at * place.length, lanes)
+    return Stream(rows if direct else Rows(room.buffer, 0, lanes), direct, later)
+
+
+@helper
+def _input(tensor: Flat | None, room: Room, place: Place, lanes: int, few: Any) -> Stream | None:
+    """Columns that lie side by side are read where they are. Spare lanes get whatever follows.
+
+    A single column is always contiguous, so that a body can read eight of its cells at once.
+    """
+    if tensor is None:
+        return None
+    last = item(room.offsets, place.at) + (place.start + place.length - 1) * tensor.stride
+    direct = item(room.offsets, WIDEST + place.at // lanes) > 0
+    direct &= (last + max(8, lanes) <= len(tensor.array)) & ((lanes > 1) | (tensor.stride == 1))
+    if not direct:
+        _copy(tensor, room, place, lanes, few)
+    return _stream(tensor, room, place, lanes, direct)
+
+
+@helper
+def _output(tensor: Flat | None, room: Room, place: Place, lanes: int, stop: int) -> Stream | None:
+    """Spare lanes may spill over the next cells, if the task, which ends at `stop`, has those."""
+    if tensor is None:
+        return None
+    adjacent = item(room.offsets, WIDEST + place.at // lanes)
+    spills = (adjacent == tensor.stride) & (place.start + place.length + lanes <= stop)
+    return _stream(tensor, room, place, lanes, (adjacent == lanes) | spills)
+
+
+@helper
+def _flush(tensor: Flat | None, room: Room, place: Place, lanes: int, stream: Stream) -> None:
+    if tensor is not None and not stream.direct:
+        target = Rows(tensor.array, place.start * tensor.stride, tensor.stride)
+        copy_out(room.buffer, lanes, target, room.offsets[place.at :], place.length)
 
 
 @cache
-def _sweeper(make: Callable[..., Any], lanes: int, options: Any, *dtypes: Any) -> Any:
-    """`dtypes` are those of the frame, x, y, mask, out and the index, or None."""
-    _, x_kind, y_kind, _, out_kind, _ = (np.dtype(dtype).type for dtype in dtypes)
-    narrow, most = lanes in (2, 4), BUFFER // lanes
-    # Numba compiles helpers anew for each int, which pays only for the tiles that transpose most.
-    width: Any = lanes if lanes == 8 else np.int64(lanes)
-
-    body = helper(make(lanes, *options))
+def _kernel(make: Make, lanes: int, options: tuple[Any, ...]) -> Any:
+    body, narrow, most = helper(make(lanes, *options)), lanes in (2, 4), BUFFER // lanes
+    # Numba compiles a helper anew for each Python int. That pays only for the tiles that are most
+    # often transposed, and for `_flush`.
+    wide: Any = lanes if lanes == 8 else np.int64(lanes)
 
     # Each variant compiles this anew, but shares the helpers. So they hold all the branches.
-    def loop(
-        task: Task,
-        rooms: Array,
-        index: Array,
-        sizes: tuple[int, ...],
-        frame: Flat,
-        x: Flat,
-        y: Flat,
-        mask: Flat,
-        out: Flat,
-        rest: tuple[Any, ...],
-    ) -> None:
-        number, part, first_cell, last_cell, first, last_tile = task
-        planes, cells, size, height, band, all_tiles, after, columns = sizes
+    def loop(task: Any, tiles_of_frame: Array, index: Any, sizes: Any, io: Any, rest: Any) -> None:
+        (part, start, stop, first, stop_tile), (frame, x, y, mask, out) = task, io
+        rows, per_pass, tiles, columns, after, size = sizes
         few = zeros_of(np.int64, lanes) if narrow else None
-        offsets = on_stack(np.int64, OFFSETS)
-        x_room = on_stack(x_kind, ROOM), on_stack(np.int64, OFFSETS)
-        y_room = on_stack(y_kind, ROOM), on_stack(np.int64, OFFSETS)
-        mask_room = on_stack(np.uint8, ROOM), on_stack(np.int64, OFFSETS)
-        out_room = on_stack(out_kind, ROOM), on_stack(np.int64, OFFSETS)
-        while first < last_tile:
-            tiles = band_at(first, min(band, last_tile - first), columns, after, width)
-            span, own = (first, tiles, width), number * band * height * lanes
-            repack(frame, rooms, own, offsets, height, span, few)
-            enter(x, x_room, span)
-            enter(y, y_room, span)
-            enter(mask, mask_room, span)
-            enter(out, out_room, span)
-            for start in range(first_cell, last_cell, most):
-                length, opens = min(most, last_cell - start), start == first_cell
-                for tile in range(tiles):
-                    totals = (part * all_tiles + first + tile) * size * lanes
-                    place = start, length, tile * lanes, tiles * lanes, width
-                    where = first + tile, columns, after
-                    to = output(out, out_room, place, last_cell)
-                    body(
-                        Block(index, cells, planes, size, start, length, totals, opens, where),
-                        rows_of(frame, rooms, own, offsets, height, place),
-                        stream_of(x, x_room, place, few),
-                        stream_of(y, y_room, place, few),
-                        stream_of(mask, mask_room, place, few),
-                        to,
-                        *rest,
+        frame_room = Room(tiles_of_frame, on_stack(np.int64, OFFSETS))
+        x_room = Room(on_stack(x, ROOM), on_stack(np.int64, OFFSETS))
+        y_room = Room(on_stack(y, ROOM), on_stack(np.int64, OFFSETS))
+        mask_room = Room(on_stack(mask, ROOM), on_stack(np.int64, OFFSETS))
+        out_room = Room(on_stack(out, ROOM), on_stack(np.int64, OFFSETS))
+        while first < stop_tile:
+            column, _, end = columns_of(first, columns, after, wide)
+            count = min(per_pass, stop_tile - first, -((column - end) // lanes))  # of one group
+            _begin_pass(frame, frame_room, first, count, wide)
+            _begin_pass(x, x_room, first, count, wide)
+            _begin_pass(y, y_room, first, count, wide)
+            _begin_pass(mask, mask_room, first, count, wide)
+            _begin_pass(out, out_room, first, count, wide)
+            _copy_frame(frame, frame_room, rows, count, wide, few)
+            for cell in range(start, stop, most):
+                length = min(most, stop - cell)
+                for tile in range(first, first + count):
+                    place = Place(cell, length, (tile - first) * lanes, count * lanes)
+                    totals = (part * tiles + tile) * size * lanes
+                    own = columns_of(tile, columns, after, wide)
+                    operands = Operands(
+                        _tile_of(frame, frame_room, rows, place, wide),
+                        _input(x, x_room, place, wide, few),
+                        _input(y, y_room, place, wide, few),
+                        _input(mask, mask_room, place, wide, few),
+                        _output(out, out_room, place, wide, stop),
                     )
-                    flush(out, out_room, place, lanes, to)
-            first += tiles
+                    body(Block(*index, cell, length, totals, cell == start, own), operands, *rest)
+                    _flush(out, out_room, place, lanes, operands.out)
+            first += count
 
     loop.__name__ = make.__name__.strip("_")
-    return kernel(loop, lanes, options, *dtypes, module=make.__module__)
+    return kernel(loop, lanes, options, module=make.__module__)
+
+
+def _index(plan: Plan) -> tuple[Any, ...]:
+    """The first five fields of a `Block`. `repeats` is judged from a sample of the cells."""
+    index, every = plan.index.numpy(), plan.cells // 512 | 1
+    changes = np.count_nonzero(index[0, :-1:every] != index[0, 1::every]) * every
+    return index.ravel(), plan.planes, plan.cells, plan.size, bool(8 * changes < plan.cells)
 
 
 def sweep(
-    make: Callable[..., Any],
-    options: tuple[Any, ...],
-    plan: Plan,
-    shares: Shares,
-    rest: tuple[Any, ...] = (),
-    *,
-    frame: Tensor | None = None,
-    x: Tensor | None = None,
-    y: Tensor | None = None,
-    mask: Tensor | None = None,
-    out: Flat | None = None,
+    make: Make, options: Any, plan: Plan, split: tasks.CellSplit, io: Operands, *rest: Any
 ) -> None:
-    """Run the body `make(lanes, *options)`. The options must settle the types of `rest`."""
-    (index, counts), (lanes, tiles, band, tasks, _, _) = plan.derived(flat_index), shares
-    rows, rooms, height = None, None, 0
-    if frame is not None:
-        rows, height = flat(frame), frame.shape[1]
-        rooms = aligned(0 if lanes == 1 else len(tasks) * band * height * lanes, rows[0].dtype)
-    # Written out, since comprehensions would be a tenth of a small call.
-    first = None if x is None else flat(x)
-    second = None if y is None else flat(y)
-    keep = None if mask is None else flat(mask)
-    function = _sweeper(
-        make,
-        lanes,
-        options,
-        rows and rows[0].dtype,
-        first and first[0].dtype,
-        second and second[0].dtype,
-        keep and keep[0].dtype,
-        out and out[0].dtype,
-        index.dtype,
-    )
-    sizes = *counts, height, band, tiles, *(first or out)[1][3:]  # type: ignore[index]
-    threads.run(function, tasks, rooms, index, sizes, rows, first, second, keep, out, rest)
+    """Run the body `make(lanes, *options)` on every block. `io` holds tensors, but a flat `out`."""
+    function, index = _kernel(make, split.lanes, options), plan.derived(_index)
+    frame, x, rows = flat(io.frame), flat(io.x), 0 if io.frame is None else io.frame.shape[1]
+    sizes = rows, split.per_pass, split.tiles, (x or io.out).columns, (x or io.out).after, plan.size
+    tensors = frame, x, flat(io.y), flat(io.mask), io.out
+    room = split.per_pass * rows * split.lanes if split.lanes > 1 else 0
+
+    def work(task: threads.Task) -> None:
+        # A named tuple would cost a tiny call half a microsecond more than `task[:]` does.
+        function(task[:], frame and aligned(room, frame.array.dtype), index, sizes, tensors, rest)
+
+    threads.run(work, split.tasks)
+
+
+def to_cells(
+    make: Make, options: Any, plan: Plan, dtype: torch.dtype, io: Operands, *rest: Any
+) -> Tensor:
+    """A new cell tensor, which the body writes as its `out`."""
+    out, view = fresh(io.frame, plan.cells, dtype)
+    split = tasks.split_cells(plan, out if io.x is None else io.x)
+    sweep(make, options, plan, split, Operands(io.frame, io.x, io.y, io.mask, view), *rest)
+    return out

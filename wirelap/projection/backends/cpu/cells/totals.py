@@ -1,11 +1,13 @@
-"""Each thread accumulates into a frame of its own; then those are merged, in order.
+"""The totals into which a sweep adds its cells, and their merging into a frame.
 
-Totals are (parts, tiles, size, lanes). For amax and amin they are integer keys in the order of the
-numbers, with NaN above all and "no entry" below all, so that one comparison serves every case.
+Each range of cells has totals of its own, (tiles, size, lanes), so threads need no locks. These
+parts are merged in order, so a result repeats to the bit. For amax and amin the totals are integer
+keys in the order of the numbers (`simd.key_of`), with NaN above all and "no entry" below all, so
+that one comparison serves every case.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,74 +16,67 @@ from torch import Tensor
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import load, on_stack, store
-from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, row_of
-from wirelap.projection.backends.cpu.cells.columns import OFFSETS, locate_tiles
-from wirelap.projection.backends.cpu.cells.tasks import Shares
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Shape, fresh
-from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, merge, where, width
-from wirelap.projection.backends.cpu.tiles import copy_out
+from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, Operands, row_of
+from wirelap.projection.backends.cpu.cells.sweep import Make, sweep
+from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, locate_tiles, split_cells
+from wirelap.projection.backends.cpu.loads import load, on_stack, store
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, lanes_of, merge, where
+from wirelap.projection.backends.cpu.tiles import Rows, copy_out
 from wirelap.projection.plan import Plan
 
 KEYS: dict[Any, Any] = {np.float32: np.int32, np.float64: np.int64}
 
-# A row, and its total in registers.
-Held = tuple[int, Lanes]
 
+class Held(NamedTuple):
+    """What has been added to a row of the first plane, but is still in registers."""
 
-def in_runs(plan: Plan) -> bool:
-    """Whether successive cells mostly share their row of the first plane, judged from a sample."""
-    rows, step = plan.index[0].numpy(), plan.cells // 512 | 1
-    return bool(8 * np.count_nonzero(rows[:-1:step] != rows[1::step]) * step < plan.cells)
+    row: int
+    total: Lanes
 
 
 @helper
 def opened(totals: Array, block: Block, blank: Lanes) -> Held:
-    """Clear a tile before its first block, and hold nothing yet."""
+    """Begin a block: hold nothing yet, and fill the tile with `blank` if this is its first."""
     for row in range(block.size if block.opens else 0):
-        store(totals, block.totals + row * width(blank), blank)
-    return row_of(block, 0, 0), blank
+        store(totals, block.totals + row * lanes_of(blank), blank)
+    return Held(row_of(block, 0, 0), blank)
 
 
 @helper
-def accumulate(totals: Array, block: Block, row: int, x: Lanes) -> None:
-    at = block.totals + row * width(x)
-    store(totals, at, merge(load(totals, at, x), x))
+def release(totals: Array, block: Block, held: Held) -> None:
+    """Add what is held to the totals. A block must end with this."""
+    at = block.totals + held.row * lanes_of(held.total)
+    store(totals, at, merge(load(totals, at, held.total), held.total))
 
 
 @helper
-def hold(totals: Array, block: Block, runs: bool, held: Held, row: int, x: Lanes) -> Held:
-    """`accumulate`, but in registers while the row stays, so that no cell waits for a store.
+def add(totals: Array, block: Block, held: Held, k: int, row: int, x: Lanes) -> Held:
+    """Add `x` to a row of plane k, or keep the greater key.
 
-    Where the index is not `in_runs`, the processor would keep mispredicting whether it stays.
+    While the first plane's row stays the same, its total stays in registers, so that no cell waits
+    for a store. Unless the index `repeats`, the processor would keep mispredicting whether it does.
     """
-    if runs and held[0] == row:
-        return row, merge(held[1], x)
-    accumulate(totals, block, held[0], held[1])
-    return row, x
+    if k > 0:
+        release(totals, block, Held(row, x))
+        return held
+    if block.repeats and held.row == row:
+        return Held(row, merge(held.total, x))
+    release(totals, block, held)
+    return Held(row, x)
 
 
 @cache
 def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
     nothing = int(np.iinfo(KEYS[real]).min)
-    wide: Any = np.int64(lanes)  # Numba would compile the copying anew for each int.
+    wide: Any = np.int64(lanes)  # Numba would compile the copying anew for each Python int.
 
-    def merge_parts(
-        tiles: tuple[int, int],
-        totals: Array,
-        winners: Array,
-        sign: float,
-        empty: float,
-        size: int,
-        frame: int,
-        out: Array,
-        shape: Shape,
-        out_winners: Array,
-    ) -> None:
-        staged, numbers = on_stack(real, ROOM), on_stack(np.int32, ROOM)
+    def merge_parts(tiles: Any, totals: Array, winners: Array, outs: Any, numbers: Any) -> None:
+        (out, out_winners), (size, part, sign, empty) = outs, numbers
+        values, entries = on_stack(real, ROOM), on_stack(np.int32, ROOM)
         offsets = on_stack(np.int64, OFFSETS)
-        for tile in range(tiles[0], tiles[1]):
-            locate_tiles(offsets, shape, tile, 1, wide)
+        for tile in range(*tiles):
+            locate_tiles(offsets, out, tile, 1, wide)
             for start in range(0, size, BUFFER // lanes):
                 count = min(BUFFER // lanes, size - start)
                 for i in range(count):
@@ -89,7 +84,7 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
                     total = load(totals, at, lanes)
                     if numbered:
                         won = load(winners, at, lanes)
-                    for later in range(at + frame, len(totals), frame):
+                    for later in range(at + part, len(totals), part):
                         new = load(totals, later, lanes)
                         if numbered:
                             won = where(new > total, load(winners, later, lanes), won)
@@ -100,34 +95,35 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
                         x = float_of(total)
                         x = x * filled(x, sign) + filled(x, 0)
                         x = where(total == filled(total, nothing), filled(x, empty), x)
-                    store(staged, i * lanes, x)
+                    store(values, i * lanes, x)
                     if numbered:
-                        store(numbers, i * lanes, won)
-                copy_out(staged, 0, wide, out, shape[1], offsets, 0, start, count)
+                        store(entries, i * lanes, won)
+                at, stride = start * out.stride, out.stride
+                copy_out(values, wide, Rows(out.array, at, stride), offsets, count)
                 if numbered:
-                    copy_out(numbers, 0, wide, out_winners, shape[1], offsets, 0, start, count)
+                    copy_out(entries, wide, Rows(out_winners.array, at, stride), offsets, count)
 
     return kernel(merge_parts, lanes, adds, numbered, real)
 
 
 def merged(
-    like: Tensor,
-    size: int,
-    shares: Shares,
-    totals: Array,
-    winners: Array | None = None,
-    sign: float = 0.0,
-    empty: float = 0.0,
+    like: Tensor, size: int, split: Any, totals: Array, winners: Any, sign: float, empty: float
 ) -> list[Tensor]:
-    """Join the threads' totals into a frame for values `like` these. A `sign` of 0 means sums."""
-    before, _, after = like.shape
-    dtype = accumulator(like.dtype)
-    out, array, shape = fresh((before, size, after), dtype)
-    won = numbers = None
-    if winners is not None:
-        won, numbers, _ = fresh((before, size, after), torch.int32)
-    function = _merger(shares.lanes, sign == 0, won is not None, NUMPY[dtype])
-    frame = shares.tiles * size * shares.lanes
-    arguments = totals, winners, sign, float(empty), size, frame, array, shape, numbers
-    threads.run(function, shares.merges, *arguments)
+    """Join the parts of the totals into a frame, and those of the `winners`, if any, into another.
+
+    `sign` is 0 for sums, 1 for amax and -1 for amin. A row with no key gets `empty`.
+    """
+    out, view = fresh(like, size, accumulator(like.dtype))
+    won, won_view = (None, None) if winners is None else fresh(like, size, torch.int32)
+    function = _merger(split.lanes, sign == 0, won is not None, NUMPY[out.dtype])
+    numbers = size, split.tiles * size * split.lanes, sign, float(empty)
+    threads.run(function, split.merges, totals, winners, (view, won_view), numbers)
     return [out] if won is None else [out, won]
+
+
+def to_rows(make: Make, options: Any, plan: Plan, io: Operands, count: int = 1) -> list[Tensor]:
+    """`count` new frames of sums. The body gets the totals of each after its operands."""
+    split, real = split_cells(plan, io.x), NUMPY[accumulator(io.x.dtype)]
+    totals = [aligned(split.totals, real) for _ in range(count)]
+    sweep(make, options, plan, split, io, *totals)
+    return [out for each in totals for out in merged(io.x, plan.size, split, each, None, 0.0, 0.0)]

@@ -1,147 +1,193 @@
-"""The order in which the pair kernels go through the steps.
+"""Turns an index into the order in which `walk.py` goes through its cells, once for each plan.
 
-A visit is a few consecutive steps of one bundle. Neighbouring bundles cross the same wires at about
-the same place, so taking their visits in turn keeps the table's rows in L1.
+A run is up to `LONGEST` cells of one row that keep one of their other two rows, while the third,
+the moving row, goes through neighbouring values: a window (see `runs.py`).
+
+A bundle is the runs of `WIDTH` neighbouring rows that keep the same row, so that one load of it
+serves them all. It is stored as that kept row and then a window for each of the rows. Where
+neighbouring rows have little in common, the width is 1, and a bundle is a single run.
+
+A visit is some successive bundles of the same rows, whose totals stay in registers meanwhile.
+Neighbouring rows cross the same wires at about the same place, so `ROWS` of them take turns, visit
+by visit, and the windows that they share stay in the L1 cache.
 """
 
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from wirelap.projection.backends.compiling import helper, kernel, subroutine
-from wirelap.projection.backends.cpu.access import item, prefetch
-from wirelap.projection.backends.cpu.coincidence.bundles import blank, bundled, unpacked
+from wirelap.projection.backends.compiling import helper, kernel
+from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.memory import Array
-from wirelap.projection.backends.runs import runs_of
+from wirelap.projection.backends.runs import LONGEST, runs_of, window_type
 from wirelap.projection.plan import Plan
 
-FIELDS = 8
-STEPS = 32  # in a visit
-ROWS = 64  # that take turns
-MANY = 2**15  # entries or slots, below which no special plan or kernel repays its making
+WIDTH = 4  # rows in a bundle; a power of two
+VISIT = 32  # bundles in a visit, as a rule
+ROWS = 64  # rows whose visits take turns; a task has whole such groups
+SAMPLE = 2**15  # about as many cells are tried before the whole index is bundled
+MANY = 2**15  # entries, below which no special plan or kernel repays its making
+
+# A visit has the bundles `start` to `stop`, of the rows from `row` on. The rest lets `walk.py` skip
+# zeros: the ranges of its kept and its moving rows, and a `heading` of 1 or -1 if the kept row
+# moves on by that much from each bundle to the next, or else 0.
+_FIELDS = "row start stop least_kept most_kept least_moving most_moving heading"
+_VISIT = np.dtype([(name, np.int32) for name in _FIELDS.split()])
 
 
-class Visits(NamedTuple):
-    # FIELDS numbers each: the first row; the range of steps; those of the kept and moving rows; and
-    # 1 or -1 if every step moves the kept row on by that much, or else 0.
-    visits: Array
-    slots: Array  # for each step, the kept row and `width` windows
+class Order(NamedTuple):
+    visits: Array  # records with the fields above
+    bundles: Array  # (bundles, 1 + width), flat
     occupied: Array  # for each row, whether it has cells
-    groups: Array  # the first visit of each group of ROWS rows, and the total
-    width: int  # rows in a bundle
+    groups: Array  # the first visit of each group of ROWS rows, and the end
+    width: int
 
 
-Order = tuple[Array, Array, Array]  # the first three of those, which kernels take
+class _Bundles(NamedTuple):
+    """Those of the rows of one plane, sorted by their first row and then by their kept row."""
+
+    rows: Array  # (bundles,): the first row of each
+    numbers: Array  # (bundles, 1 + WIDTH): the kept row and the windows
 
 
-@cache
-def _describer(dtype: Any) -> Any:
-    def describe(visits: Array, slots: Array, occupied: Array, blank: int) -> None:
-        """Work out each visit's later fields from its first three, and mark the rows with cells."""
-        size = len(occupied)
-        for visit in visits:
-            row, first, stop = visit[0], visit[1], visit[2]
-            least, most, lowest, highest = size, 0, size, 0
-            rises = falls = True
-            for step in range(first, stop):
-                kept = int(slots[step, 0])
-                rises &= kept == slots[first, 0] + (step - first)
-                falls &= kept == slots[first, 0] - (step - first)
-                least, most = min(least, kept), max(most, kept)
-                for member in range(slots.shape[1] - 1):
-                    if slots[step, 1 + member] != blank:
-                        low, extra = unpacked(slots[step, 1 + member], size)
-                        lowest, highest = min(lowest, low), max(highest, low + extra)
-                        occupied[row + member] = True
-            visit[3], visit[4], visit[5], visit[6] = least, most, lowest, highest
-            visit[7] = 1 if rises else -1 if falls else 0
-
-    return kernel(describe, dtype)
+def _blank(size: int) -> int:
+    """The window of a row that has no run in a bundle. It would reach past the last row."""
+    return LONGEST * size - 1
 
 
-def _arranged(plan: Plan, slots: Array, first: Array, row: Array, turn: Array) -> Visits:
-    """Put in order the visits that start at the steps `first`."""
-    visits, occupied = np.empty((len(first), FIELDS), np.int32), np.zeros(plan.size, bool)
-    visits[:, :3] = np.stack([row, first, np.append(first[1:], len(slots))], 1)
-    _describer(slots.dtype)(visits, slots, occupied, blank(plan.size))
-    order = np.lexsort((turn, row // ROWS))
-    groups = np.searchsorted(row[order] // ROWS, np.arange(-(-plan.size // ROWS) + 1))
-    return Visits(visits[order].ravel(), slots.ravel(), occupied, groups, slots.shape[1] - 1)
+@helper
+def rows_of(window: int, size: int) -> tuple[int, int]:
+    """A window's lowest row, and how many more it has. A division would be slower."""
+    extra = 0
+    for length in range(1, LONGEST):
+        extra += window >= length * size
+    return window - extra * size, extra
 
 
-def in_order(plan: Plan) -> Visits:
-    """Bundles of one row, whose steps are its runs in the order of their cells."""
+@kernel
+def _fill_bundles(keys: Array, bits: int, size: int, blank: int, out: _Bundles) -> int:
+    """Turn the sorted keys of `_bundles` into bundles, and count those."""
+    count = first = bundle = length = 0
+    previous, low = -2, (1 << bits) - 1
+    for key in keys:
+        # The head says which rows and which kept row, and the member which one of those rows.
+        (head, member), known = divmod(key >> bits, WIDTH), previous >> bits
+        if key == previous + 1 and length < LONGEST:  # The window grows by a row.
+            out.numbers[bundle, 1 + member] += size
+            length += 1
+        else:
+            first = first if head == known // WIDTH else count
+            # A row that has several runs with one kept row needs a bundle for each.
+            bundle, length = bundle + 1 if key >> bits == known else first, 1
+            if bundle == count:
+                out.rows[bundle], out.numbers[bundle, 0] = (head >> bits) * WIDTH, head & low
+                for other in range(WIDTH):
+                    out.numbers[bundle, 1 + other] = blank
+                count += 1
+            out.numbers[bundle, 1 + member] = key & low
+        previous = key
+    return count
+
+
+def _bundles(index: Array, roles: list[int], size: int) -> _Bundles:
+    """`roles` are the planes of the rows, of the kept rows and of the moving rows.
+
+    Sorting the cells by (row // WIDTH, kept row, row % WIDTH, moving row) puts those of each
+    bundle, and of each run, together. It also makes the runs longer than in the cells' own order.
+    """
+    rows, kept, moving = (index[k] for k in roles)
+    bits = size.bit_length()  # with room to spare, so that no run carries into the next field
+    keys = (rows // WIDTH).astype(np.int64)
+    for field, span in ((kept, 1 << bits), (rows & (WIDTH - 1), WIDTH), (moving, 1 << bits)):
+        keys *= span
+        keys += field
+    keys.sort()
+    # Room for the worst case, of which the pages that are not written cost nothing.
+    numbers = np.empty((len(keys), 1 + WIDTH), window_type(size))
+    out = _Bundles(np.empty(len(keys), np.int32), numbers)
+    count = _fill_bundles(keys, bits, size, _blank(size), out)
+    return _Bundles(out.rows[:count], out.numbers[:count])
+
+
+def _saves_loads(planes: list[_Bundles], size: int) -> bool:
+    """A bundle loads a kept row and `WIDTH` windows, blank or not; a run by itself loads two."""
+    runs = sum(np.count_nonzero(numbers != _blank(size)) - len(numbers) for _, numbers in planes)
+    return bool(sum(plane.numbers.size for plane in planes) < 2 * runs)
+
+
+def _bundled(index: Array, size: int) -> list[_Bundles] | None:
+    """Each plane's bundles; or None if neighbouring rows have too little in common to gain."""
+    if index.size < MANY or 3 * size.bit_length() > 63:  # A key holds three rows.
+        return None
+    every, chosen, planes = 1 + index.shape[1] // SAMPLE, [], []
+    for k, rows in enumerate(index):
+        # On some of its rows, try which of the other two planes is the better one to keep.
+        fours = rows // WIDTH  # NumPy divides several times faster than it takes remainders.
+        sample = index[:, np.flatnonzero(fours - fours // every * every == fours[0] % every)]
+        options = [[k, kept, 3 - k - kept] for kept in range(3) if kept != k]
+        tried = [_bundles(sample, roles, size) for roles in options]
+        best = np.argmin([len(trial.rows) for trial in tried])
+        chosen.append(options[best])
+        planes.append(tried[best])
+
+    def complete(share: tuple[int, int]) -> None:
+        for k in range(*share):
+            planes[k] = _bundles(index, chosen[k], size)
+
+    if every > 1 and _saves_loads(planes, size):
+        threads.run(complete, threads.ranges(3, threads.threads_for(index.size)))
+    return planes if _saves_loads(planes, size) else None
+
+
+@kernel
+def _describe(visits: Array, bundles: Array, occupied: Array, blank: int) -> None:
+    """Work out each visit's later fields from its first three, and mark the rows with cells."""
+    size = len(occupied)
+    for visit in visits:
+        least, most, lowest, highest = size, 0, size, 0
+        rises = falls = True
+        for bundle in range(visit.start, visit.stop):
+            kept = int(bundles[bundle, 0])
+            rises &= kept == bundles[visit.start, 0] + (bundle - visit.start)
+            falls &= kept == bundles[visit.start, 0] - (bundle - visit.start)
+            least, most = min(least, kept), max(most, kept)
+            for member in range(bundles.shape[1] - 1):
+                if bundles[bundle, 1 + member] != blank:
+                    low, extra = rows_of(bundles[bundle, 1 + member], size)
+                    lowest, highest = min(lowest, low), max(highest, low + extra)
+                    occupied[visit.row + member] = True
+        visit.least_kept, visit.most_kept = least, most
+        visit.least_moving, visit.most_moving = lowest, highest
+        visit.heading = 1 if rises else -1 if falls else 0
+
+
+def _arranged(size: int, bundles: Array, starts: Array, rows: Array, turns: Array) -> Order:
+    """Describe the visits that begin at the bundles `starts`, and sort each group's by `turns`."""
+    visits, occupied = np.empty(len(starts), _VISIT), np.zeros(size, bool)
+    visits["row"], visits["start"] = rows, starts
+    visits["stop"] = np.append(starts[1:], len(bundles))
+    _describe(visits, bundles, occupied, _blank(size))
+    visits = visits[np.lexsort((turns, rows // ROWS))]
+    groups = np.searchsorted(visits["row"] // ROWS, np.arange(-(-size // ROWS) + 1))
+    return Order(visits, bundles.ravel(), occupied, groups, bundles.shape[1] - 1)
+
+
+def in_order(plan: Plan) -> Order:
+    """Single runs, in the order of their cells, as the search for the first winner needs them."""
     starts, pairs, _ = plan.derived(runs_of)
     # Where cells hardly form runs, neighbouring rows share nothing and turns only cost time.
-    steps = STEPS if len(pairs) < 2.5 * plan.cells else 16 * STEPS
-    counts = -(-np.diff(starts) // steps)
-    row = np.repeat(np.arange(plan.size), counts)
-    turn = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
-    return _arranged(plan, pairs, starts[row] + turn * steps, row, turn)
+    length = VISIT if len(pairs) < 2.5 * plan.cells else 16 * VISIT
+    counts = -(-np.diff(starts) // length)
+    rows = np.repeat(np.arange(plan.size), counts)
+    turns = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    return _arranged(plan.size, pairs, starts[rows] + turns * length, rows, turns)
 
 
-def quickest(plan: Plan) -> Visits:
-    planes = bundled(plan.index.numpy(), plan.size) if 3 * plan.cells >= MANY else None
-    if planes is None:
+def quickest(plan: Plan) -> Order:
+    """Bundles of `WIDTH` rows where they gain. A visit then covers a range of `VISIT` kept rows."""
+    if (planes := _bundled(plan.index.numpy(), plan.size)) is None:
         return plan.derived(in_order)
-    rows, slots = map(np.concatenate, zip(*planes, strict=True))
-    turns = slots[:, 0] // STEPS
-    first = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]) | (turns[1:] != turns[:-1])))
-    return _arranged(plan, slots, first, rows[first], turns[first])
-
-
-@helper
-def foresee(order: Order, stop: int, width: int) -> None:
-    """Fetch a bundle's next visit, which will be too far away for the hardware to foresee."""
-    for ahead in range(0, STEPS * (1 + width), 32):
-        prefetch(order[1], stop * (1 + width) + ahead)
-
-
-@helper
-def visit_at(order: Order, visit: int) -> tuple[int, int, int]:
-    """A visit's first row, and its range of steps."""
-    visits, at = order[0], FIELDS * visit
-    return item(visits, at), item(visits, at + 1), item(visits, at + 2)
-
-
-@helper
-def is_sparse(lit: Array) -> bool:
-    """Whether enough rows are all 0 to be worth looking for. `lit` is from `count_lit`."""
-    return bool(4 * lit[0, -1] < 3 * lit.shape[1])
-
-
-@helper
-def lit_steps(order: Order, visit: int, kept: Array, moving: Array) -> tuple[int, int]:
-    """A visit's range of steps, less some whose products are all 0."""
-    visits, at = order[0], FIELDS * visit
-    least, most = item(visits, at + 3), item(visits, at + 4)
-    before, through = item(kept[0], least), item(kept[0], most + 1)
-    dark = item(moving[0], item(visits, at + 5)) == item(moving[0], item(visits, at + 6) + 1)
-    if dark | (before == through):
-        return 0, 0
-    first, stop, heading = item(visits, at + 1), item(visits, at + 2), item(visits, at + 7)
-    below, above = item(kept[1], before) - least, most - item(kept[1], through - 1)
-    if heading == 0:
-        return first, stop
-    return (first + below, stop - above) if heading > 0 else (first + above, stop - below)
-
-
-@subroutine
-def list_visits(
-    listed: Array, order: Order, start: int, end: int, width: int, lit: tuple[Array, Array]
-) -> int:
-    """List what `visit_at` gives for the visits worth making, and start to fetch their steps if
-    they are scattered. Returns the length of the list."""
-    count, sparse = 0, is_sparse(lit[0]) or is_sparse(lit[1])
-    for visit in range(start, end):
-        row, first, stop = visit_at(order, visit)
-        if sparse:
-            first, stop = lit_steps(order, visit, lit[0], lit[1])
-            if first == stop:
-                continue
-            for at in range(first * (1 + width), stop * (1 + width) + 31, 32):
-                prefetch(order[1], at)
-        listed[count], listed[count + 1], listed[count + 2] = row, first, stop
-        count += 3
-    return count
+    rows, bundles = map(np.concatenate, zip(*planes, strict=True))
+    turns = bundles[:, 0] // VISIT
+    starts = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]) | (turns[1:] != turns[:-1])))
+    return _arranged(plan.size, bundles, starts, rows[starts], turns[starts])

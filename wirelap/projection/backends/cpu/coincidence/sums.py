@@ -1,86 +1,70 @@
-"""Sums of pairs, for floats and for words of bits."""
+"""For each row, the sum over its cells of the product of their other two rows.
 
-from functools import cache
-from typing import Any
+That is a "sum" coincidence, and with two frames its gradient. With "or" and "and" on words of 64
+columns in place of sum and product, it is the coincidence of a bool frame.
+"""
 
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import kernel
-from wirelap.projection.backends.cpu import bits
-from wirelap.projection.backends.cpu.access import load, store
-from wirelap.projection.backends.cpu.coincidence.plan import Order, quickest
-from wirelap.projection.backends.cpu.coincidence.sharing import Scratch, Task, run_tiles, shared_out
-from wirelap.projection.backends.cpu.coincidence.tables import (
-    NONFINITE,
-    SUM,
-    count_lit,
-    fill_windows,
-    kind_of,
-    read_rows,
-    scale_rows,
-    write_rows,
-)
-from wirelap.projection.backends.cpu.coincidence.walking import walk, walk_cells
-from wirelap.projection.backends.cpu.memory import Array, Shape, flat, fresh
-from wirelap.projection.backends.cpu.simd import filled
+from wirelap.projection.backends.compiling import helper
+from wirelap.projection.backends.cpu.coincidence import tables
+from wirelap.projection.backends.cpu.coincidence.plan import quickest
+from wirelap.projection.backends.cpu.coincidence.tables import NONFINITE, SUM, write_tile
+from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
+from wirelap.projection.backends.cpu.coincidence.walk import walk, walk_cells
+from wirelap.projection.backends.cpu.loads import store
+from wirelap.projection.backends.cpu.memory import Flat, flat, fresh, packed, unpacked
 from wirelap.projection.plan import Plan
 
 
-@cache
-def _summer(lanes: int, width: int, kind: Any, *arrays: Any) -> Any:
-    floats, span = kind.kind == "f", lanes * width
-
-    def sum_pairs(
-        task: Task,
-        scratch: Scratch,
-        order: Order,
-        out_shape: Shape,
-        out: Array,
-        scaled: Array,
-        frames: tuple[tuple[Array, Shape], tuple[Array, Shape]],
-        count: int,
-    ) -> None:
-        """With a `count` of two frames, each in turn gives the kept rows to the other's windows."""
-        tables, totals, lit = scratch[0], scratch[0][count], scratch[1]
-        size, zero = len(order[2]), filled(load(totals, 0, lanes), 0)
-        form, exact = (lanes, width, zero, filled(load(totals, 0, span), 0)), False
-        for i in range(count):
-            read_rows(tables[i], frames[i][0], frames[i][1], task[0], size, zero)
-            count_lit(lit[i], tables[i], zero, lanes)
-            fill_windows(tables[i], tables[i], SUM, size, zero, lanes)
-            if floats:
-                exact |= kind_of(tables[i], size, zero, lanes) == NONFINITE
-        for row in range(task[1], task[2], width):
-            store(totals, row * lanes, form[3])
-        for i in range(count):
-            j = count - 1 - i
-            if not exact:
-                counts = lit[i], lit[j]
-                walk(totals, None, SUM, (tables[i], tables[j]), counts, order, task, form)
-            elif floats:
-                walk_cells(totals, None, SUM, (tables[i], tables[j]), order, task, form)
-        write_rows(out, out_shape, totals, task, zero)
-        if len(scaled):
-            scale_rows(totals, tables[0], order[2], task, zero, lanes)
-            write_rows(scaled, out_shape, totals, task, zero)
-
-    return kernel(sum_pairs, lanes, width, kind, *arrays)
+@helper
+def _clear(job: Job) -> None:
+    for row in range(job.rows.start, job.rows.stop, job.width):
+        store(job.top, row * job.lanes, job.zeros)
 
 
-def fill_sums(plan: Plan, frames: list[Tensor], shape: Shape, out: Array, scaled: Array) -> None:
-    """Write `pair` of one or two frames; and, unless `scaled` is empty, that times the first."""
-    order, kind, count = plan.derived(quickest), out.dtype, len(frames)
-    shares, first = shared_out(order, shape, out.itemsize), flat(frames[0])
-    function = _summer(shares[1], order.width, kind, order.slots.dtype)
-    both = first, flat(frames[1]) if count > 1 else first
-    run_tiles(function, shares, 1 + count, kind, shape, out, scaled, both, count)
+@helper
+def _sum_floats(job: Job, frames: tuple[Flat, Flat], count: int, out: Flat, scaled: Flat) -> None:
+    """With a `count` of two frames, each in turn gives the kept rows to the other's windows."""
+    both, finite = (job.first, job.second), True
+    for i in range(count):
+        tables.fill_table(both[i], frames[i], SUM, job)
+        finite &= tables.kind_of(both[i], job) != NONFINITE
+    _clear(job)
+    for i in range(count):
+        if finite:
+            walk(None, SUM, both[i], both[count - 1 - i], job)
+        else:
+            walk_cells(job.top, None, SUM, both[i], both[count - 1 - i], job)
+    write_tile(out, 0, job.top, job.rows, job)
+    if scaled.columns:
+        tables.scale_totals(job)
+        write_tile(scaled, 0, job.top, job.rows, job)
+
+
+@helper
+def _sum_words(job: Job, words: Flat, out: Flat) -> None:
+    tables.fill_table(job.first, words, SUM, job)
+    _clear(job)
+    walk(None, SUM, job.first, job.first, job)
+    write_tile(out, 0, job.top, job.rows, job)
+
+
+def fill_sums(plan: Plan, frame: Tensor, other: Tensor | None, out: Flat, scaled: Flat) -> None:
+    """Write `pair` to `out`; and that times the frame to `scaled`, unless it has no columns."""
+    split, first = split_rows(plan.derived(quickest), out), flat(frame)
+    frames, count = (first, flat(other) or first), 1 if other is None else 2
+    each_tile(_sum_floats, split, out.array.dtype, frames, count, out, scaled)
 
 
 def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
     if frame.dtype == torch.bool:
-        words = pair(plan, torch.from_numpy(bits.packed(frame)[None]), None)
-        return bits.unpacked(words[0].numpy(), frame)
-    out, array, shape = fresh((frame.shape[0], plan.size, frame.shape[2]), frame.dtype)
-    fill_sums(plan, [frame] if other is None else [frame, other], shape, array, array[:0])
+        words = torch.from_numpy(packed(frame)[None])
+        out, view = fresh(words, plan.size, words.dtype)
+        split = split_rows(plan.derived(quickest), view)
+        each_tile(_sum_words, split, view.array.dtype, flat(words), view)
+        return unpacked(out[0].numpy(), frame)
+    out, view = fresh(frame, plan.size, frame.dtype)
+    fill_sums(plan, frame, other, view, view._replace(columns=0))
     return out

@@ -1,137 +1,145 @@
-"""The cells that win the extremes of pairs. Runs are taken in order, so the first wins a tie."""
+"""Finds the cell that has each row's extreme product, and from it the gradient of an amax.
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+The walk records only the winning run, whose few cells are then tried again. Of tied cells the first
+must win, so the runs are walked singly and in the order of their cells, not in bundles.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import helper, kernel
-from wirelap.projection.backends.cpu.access import item, load, on_stack, prefetch, store
-from wirelap.projection.backends.cpu.coincidence.bundles import unpacked
+from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.coincidence.extremes import find_extremes
-from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order
-from wirelap.projection.backends.cpu.coincidence.sharing import (
-    Scratch,
-    Shares,
-    Task,
-    run_tiles,
-    shared_out,
-)
-from wirelap.projection.backends.cpu.coincidence.tables import read_rows, write_rows
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, Shape, flat, fresh
-from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where, width
-from wirelap.projection.backends.runs import LONGEST, runs_of
+from wirelap.projection.backends.cpu.coincidence.plan import in_order, rows_of
+from wirelap.projection.backends.cpu.coincidence.tables import read_tile, write_tile
+from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
+from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, store
+from wirelap.projection.backends.cpu.memory import Array, Flat, flat, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where
+from wirelap.projection.backends.runs import LONGEST, Runs, runs_of
 from wirelap.projection.plan import Plan
 
-Runs = tuple[Array, Array, Array]  # as `runs_of` gives them, but flat
+
+class Winners(NamedTuple):
+    """Two int32 tiles: the other two rows of the winning cell, for each row and column."""
+
+    kept: Array  # until the cells are known, the winning run
+    moving: Array
 
 
 @helper
-def _first_cell(
-    table: Array, runs: Runs, run: int, lanes: int, lane: int, best: Lanes, like: Lanes
-) -> tuple[Lanes, Lanes]:
-    """The two rows of the first cell of a run whose product is `best`, for columns from `lane`."""
-    starts, pairs, descending = runs
-    kept, window = item(pairs, 2 * run), item(pairs, 2 * run + 1)
-    lowest, extra = unpacked(window, len(starts) - 1)
-    x, found = load(table, kept * lanes + lane, best), filled(like, lowest)
-    for later in range(LONGEST):
+def _name_cell(out: Winners, at: int, run: int, best: Lanes, runs: Runs, job: Job) -> None:
+    """Record the first cell of a run whose product is `best`, in as many lanes as that has."""
+    tile, lanes, lane = job.first.windows, job.lanes, at & (job.lanes - 1)
+    kept, window = item(job.order.bundles, 2 * run), item(job.order.bundles, 2 * run + 1)
+    lowest, extra = rows_of(window, job.size)
+    x, found = load(tile, kept * lanes + lane, best), filled(load(out.kept, at, best), lowest)
+    for later in range(LONGEST):  # from the last cell to the first, which so has the last word
         cell = max(extra - later, 0)
-        row = lowest + (extra - cell if item(descending, run) else cell)
-        product = x * load(table, row * lanes + lane, best)
-        found = where((product == best) | (product != product), filled(like, row), found)
-    return filled(like, kept), found
+        moving = lowest + (extra - cell if item(runs.descending, run) else cell)
+        product = x * load(tile, moving * lanes + lane, best)
+        found = where((product == best) | (product != product), filled(found, moving), found)
+    store(out.kept, at, filled(found, kept))
+    store(out.moving, at, found)
 
 
 @helper
-def _name_cells(
-    table: Array, runs: Runs, row: int, best: Array, won: Array, second: Array, zero: Lanes
-) -> None:
-    """Replace a row's winning runs in `won` by their cells' first rows, and fill in `second`."""
-    lanes, first = width(zero), item(runs[0], row)
-    at = row * lanes
-    steps, winners = load(won, at, zero), on_stack(np.int32, 64)
-    store(winners, 0, steps)
-    # In a sparse frame most products tie at 0, and so most columns keep the first run.
-    a, b = _first_cell(table, runs, first, lanes, 0, load(best, at, zero), steps)
-    store(won, at, a)
-    store(second, at, b)
-    others = lanes if anywhere(steps != filled(steps, first)) else 0
+def _name_cells(out: Winners, row: int, best: Array, runs: Runs, job: Job) -> None:
+    """Replace a row's winning runs by their cells. `best` has the winning products."""
+    at, first = row * job.lanes, item(runs.starts, row)
+    won, each = load(out.kept, at, job.zero), on_stack(np.int32, 64)
+    store(each, 0, won)
+    # In a sparse frame most products tie at 0, so most columns keep the first run. Do all lanes as
+    # if they had, and then mend the others one by one.
+    _name_cell(out, at, first, load(best, at, job.zero), runs, job)
+    others = job.lanes if anywhere(won != filled(won, first)) else 0
     for lane in range(others):
-        prefetch(runs[1], 2 * item(winners, lane))
-        prefetch(runs[2], item(winners, lane))
+        prefetch(job.order.bundles, 2 * item(each, lane))
+        prefetch(runs.descending, item(each, lane))
     for lane in range(others):
-        if item(winners, lane) != first:
-            value, like = load(best, at + lane, 1), load(won, 0, 1)
-            c, d = _first_cell(table, runs, item(winners, lane), lanes, lane, value, like)
-            store(won, at + lane, c)
-            store(second, at + lane, d)
+        if item(each, lane) != first:
+            _name_cell(out, at + lane, item(each, lane), load(best, at + lane, 1), runs, job)
 
 
-@cache
-def _judge(lanes: int, *arrays: Any) -> Any:
-    part_lanes = lanes // 2 if lanes > 8 else lanes
-
-    def find_winners(
-        task: Task, scratch: Scratch, order: Order, rows: Array, frame: Flat, runs: Runs
-    ) -> None:
-        highs, top, bottom = scratch[0][0], scratch[0][2], scratch[0][3]
-        top_a, top_b, bottom_a, bottom_b = rows[0], rows[1], rows[2], rows[3]
-        zero, nowhere = filled(load(highs, 0, lanes), 0), filled(load(top_a, 0, lanes), -1)
-        read_rows(highs, frame[0], frame[1], task[0], len(order[2]), zero)
-        for row in range(task[1], task[2]):
-            for steps in (top_a, bottom_a):
-                store(steps, row * lanes, filled(nowhere, runs[0][row]))
-        half = filled(load(highs, 0, part_lanes), 0)
-        form, part = (lanes, 1, zero, zero), (lanes, 1, half, half)
-        find_extremes(scratch, top_a, bottom_a, order, task, form, part)
-        for row in range(task[1], task[2]):
-            at = row * lanes
-            negative = load(highs, at, zero) < zero
-            if not order[2][row]:
-                for which in range(4):
-                    store(rows[which], at, nowhere)
-                continue
-            for side in range(1 + anywhere(negative)):
-                best, a, b = (bottom, bottom_a, bottom_b) if side else (top, top_a, top_b)
-                _name_cells(highs, runs, row, best, a, b, zero)
-            for high, low in ((top_a, bottom_a), (top_b, bottom_b)):
-                store(low, at, where(negative, load(low, at, zero), load(high, at, zero)))
-
-    return kernel(find_winners, lanes, *arrays)
+@helper
+def _find_winners(job: Job, frame: Flat, runs: Runs) -> tuple[Winners, Winners]:
+    """The winners of `mp2` and of `mp3`, in the job's `numbers`. A row with no cells has -1."""
+    high, low = Winners(job.numbers[0], job.numbers[1]), Winners(job.numbers[2], job.numbers[3])
+    zero, nowhere = job.zero, filled(load(high.kept, 0, job.zero), -1)
+    for row in job.rows:
+        for won in (high.kept, low.kept):
+            store(won, row * job.lanes, filled(nowhere, runs.starts[row]))
+    find_extremes(job, frame, high.kept, low.kept)
+    for row in job.rows:
+        at = row * job.lanes
+        if not job.order.occupied[row]:
+            for tile in job.numbers:
+                store(tile, at, nowhere)
+            continue
+        negative = load(job.first.windows, at, zero) < zero
+        for side in range(1 + anywhere(negative)):
+            _name_cells(low if side else high, row, job.bottom if side else job.top, runs, job)
+        for top, bottom in ((high.kept, low.kept), (high.moving, low.moving)):
+            store(bottom, at, where(negative, load(bottom, at, zero), load(top, at, zero)))
+    return high, low
 
 
-def with_winners(plan: Plan, frame: Tensor, shares: Shares, then: Callable[..., None]) -> None:
-    """Call `then(task, tables, rows)` for each task. The first table holds its tile of the frame,
-    and the next two are free. `rows` has the four tiles that `pair_extremes` stacks."""
-    (order, lanes, *_), (starts, _, descending) = shares, plan.derived(runs_of)
-    real, inputs = NUMPY[frame.dtype], (flat(frame), (starts, order.slots, descending))
-    judge = _judge(lanes, real, order.slots.dtype)
-
-    def function(task: Task, scratch: Scratch, visits: Order) -> None:
-        rows = scratch[0][4].view(np.int32).reshape(4, -1)  # A table has room for four tiles.
-        judge(task, scratch, visits, rows, *inputs)
-        then(task, scratch[0], rows)
-
-    run_tiles(function, shares, 5, real)
-
-
-@cache
-def _writer(lanes: int) -> Any:
-    def write_winners(task: Task, rows: Array, out: Array, shape: Shape) -> None:
-        for which in range(4):
-            like = load(rows[0], 0, lanes)
-            write_rows(out[which * shape[0] // 4 :], shape, rows[which], task, like)
-
-    return kernel(write_winners, lanes)
+@helper
+def _write_winners(job: Job, frame: Flat, runs: Runs, out: Flat) -> None:
+    _find_winners(job, frame, runs)
+    for i in range(4):
+        write_tile(out, i * job.size * out.stride, job.numbers[i], job.rows, job)
 
 
 def winning_rows(plan: Plan, frame: Tensor) -> Tensor:
-    out, array, shape = fresh((frame.shape[0], 4 * plan.size, frame.shape[2]), torch.int32)
-    shares = shared_out(plan.derived(in_order), shape, frame.itemsize)
-    write = _writer(shares[1])
-    with_winners(plan, frame, shares, lambda task, _, rows: write(task, rows, array, shape))
+    """`pair_extremes` with `winners`."""
+    (out, view), given = fresh(frame, 4 * plan.size, torch.int32), flat(frame)
+    split, runs = split_rows(plan.derived(in_order), given), plan.derived(runs_of)
+    each_tile(_write_winners, split, given.array.dtype, given, runs, view, numbered=True)
     return out
+
+
+@helper
+def _gradient(
+    job: Job, frame: Flat, runs: Runs, grads: tuple[Flat, Flat], used: tuple[int, int], out: Flat
+) -> None:
+    """`used` is the range of the results, 0 for `mp2` and 1 for `mp3`, that have `grads`."""
+    winners, lanes = _find_winners(job, frame, runs), job.lanes
+    tile, totals, given = job.first.windows, job.top, job.bottom  # The extremes are done with.
+    for row in range(job.size):
+        store(totals, row * lanes, job.zero)
+    for result in range(*used):
+        read_tile(given, grads[result], job)
+        kept, moving = winners[result]
+        for row in job.rows:
+            for lane in range(lanes if job.order.occupied[row] else 0):
+                at = row * lanes + lane
+                a, b = item(kept, at) * lanes + lane, item(moving, at) * lanes + lane
+                grad, x, y = load(given, at, 1), load(tile, a, 1), load(tile, b, 1)
+                if result:  # mp3 has the row's own value as a third factor.
+                    store(totals, at, load(totals, at, 1) + grad * (x * y))
+                    grad = grad * load(tile, at, 1)
+                store(totals, a, load(totals, a, 1) + grad * y)
+                store(totals, b, load(totals, b, 1) + grad * x)
+    write_tile(out, job.part * job.size * out.stride, totals, range(job.size), job)
+
+
+def coincidence_gradient(
+    plan: Plan, frame: Tensor, to_mp2: Tensor | None, to_mp3: Tensor | None
+) -> Tensor:
+    """The frame's gradient for an amax, given that of one or both results.
+
+    Each tile's gradient goes to its winners while they are in the cache. Composing this from
+    `winning_rows` and `route` makes forward and backward 2.6 times as slow on a dense ProtoDUNE
+    frame, and 5.5 times on a sparse one.
+    """
+    given, runs = flat(frame), plan.derived(runs_of)
+    grads = flat(to_mp2) or given, flat(to_mp3) or given
+    used = int(to_mp2 is None), 1 + (to_mp3 is not None)
+    split = split_rows(plan.derived(in_order), given)
+    # A winner may lie in any row, so each range of rows adds into a frame of its own.
+    out, view = fresh(frame, split.parts * plan.size, frame.dtype)
+    each_tile(_gradient, split, given.array.dtype, given, runs, grads, used, view, numbered=True)
+    return out if split.parts == 1 else out.unflatten(1, (split.parts, -1)).sum(1)

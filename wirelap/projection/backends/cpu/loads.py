@@ -1,7 +1,8 @@
-"""Loads and stores of vectors in flat arrays.
+"""Loads and stores of `simd` vectors in flat arrays, for all the CPU kernels.
 
-NumPy has no bfloat16 and Numba no float16, so arrays of int16 and uint16 stand for them. Both load
-as float32, as does a bool mask. With `NUMBA_BOUNDSCHECK=1` every access here is checked too.
+`at` counts elements. Arrays of int16 and uint16 carry bfloat16 and float16 numbers; `load` gives
+both as float32, as it does a bool mask, and `store` rounds them back. With `NUMBA_BOUNDSCHECK=1`
+every access here is checked, like Numba's own.
 """
 
 from typing import Any
@@ -12,16 +13,8 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from wirelap.projection.backends.compiling import cpu_features
-from wirelap.projection.backends.cpu.simd import (
-    I32,
-    Vector,
-    constant,
-    fenced,
-    operation,
-    retyped,
-    shuffle,
-    side_by_side,
-)
+from wirelap.projection.backends.cpu import simd
+from wirelap.projection.backends.cpu.simd import I32, Vector, constant, operation, retyped
 
 _NARROW = (types.uint8, types.int16, types.uint16)
 _F32, _I16 = ir.FloatType(), ir.IntType(16)
@@ -43,6 +36,7 @@ def _converts_float16() -> bool:
 
 
 def _from_float16(builder: Any, bits: Any) -> Any:
+    """The bits of a float32, from those of a float16, in integer arithmetic."""
     floats = retyped(_F32, bits)
     size = builder.shl(builder.and_(bits, constant(bits.type, 0x7FFF)), constant(bits.type, 13))
     scaled = builder.fmul(builder.bitcast(size, floats), constant(floats, 2.0**112))
@@ -64,6 +58,8 @@ def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
 
 
 def _to_float16(builder: Any, bits: Any) -> Any:
+    """The reverse of `_from_float16`."""
+
     def below(limit: int) -> Any:
         return builder.icmp_signed("<", size, constant(bits.type, limit))
 
@@ -126,7 +122,7 @@ def load(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any)
 def verbatim(context: Any, builder: Any, call: Any, array: Any, at: Any, lanes: Any) -> Any:
     """A load that leaves narrow types as they are, for copying."""
     x = _fetch(context, builder, call, array, at, call.return_type.lanes)
-    return x if call.args[0].dtype.bitwidth < 32 else fenced(builder, x)
+    return x if call.args[0].dtype.bitwidth < 32 else simd.fenced(builder, x)
 
 
 def _places(builder: Any, at: Any, offsets: Any) -> list[Any]:
@@ -156,8 +152,10 @@ def square(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: 
 def interleaved(context: Any, builder: Any, call: Any, array: Any, at: Any, offsets: Any) -> Any:
     """Eight elements, verbatim, from each of the places `at + offsets`, taking them in turn."""
     places = _places(builder, at, offsets)
-    x = side_by_side(builder, [_fetch(context, builder, call, array, place, 8) for place in places])
-    return shuffle(builder, x, x, [8 * lane + i for i in range(8) for lane in range(len(places))])
+    rows = [_fetch(context, builder, call, array, place, 8) for place in places]
+    x = simd.side_by_side(builder, rows)
+    lanes = [8 * lane + i for i in range(8) for lane in range(len(places))]
+    return simd.shuffle(builder, x, x, lanes)
 
 
 @operation(lambda array, at, x: types.void)
@@ -188,14 +186,22 @@ def size_of(context: Any, builder: Any, call: Any, array: Any) -> Any:
 def prefetch(context: Any, builder: Any, call: Any, array: Any, at: Any) -> None:
     """Start to fetch a cache line. It may lie outside the array: nothing is read."""
     address = builder.bitcast(_address(context, builder, call, array, at, 0), cgutils.voidptr_t)
-    signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(3), I32(1)])
+    for_reading = I32(0), I32(3), I32(1)  # data, into every level of the cache
+    simd.intrinsic_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *for_reading)
 
 
-@operation(lambda kind, length: types.Array(kind.instance_type, 1, "C"))
+def _stack_type(kind: Any, length: Any) -> Any:
+    if isinstance(kind, types.BaseNamedTuple):
+        return types.Array(kind.types[0].dtype, 1, "C")
+    return types.Array(getattr(kind, "instance_type", types.uint8), 1, "C")
+
+
+@operation(_stack_type)
 def on_stack(context: Any, builder: Any, call: Any, kind: Any, length: Any) -> Any:
-    """An array of a NumPy scalar type and a constant length, aligned to a cache line."""
+    """An array of a constant length, aligned to a cache line, that lasts until its caller returns.
+
+    `kind` is a NumPy scalar type, a `Flat` whose type is wanted, or None for bytes.
+    """
     element, count = context.get_data_type(call.return_type.dtype), call.args[1].literal_value
     with builder.goto_entry_block():
         data = builder.alloca(element, count)
@@ -206,18 +212,17 @@ def on_stack(context: Any, builder: Any, call: Any, kind: Any, length: Any) -> A
     return array._getvalue()
 
 
-@operation(lambda table, slots, at, step, one, like: like)
+@operation(lambda table, numbers, at, row, like: like)
 def load_rows(context: Any, builder: Any, call: Any, *values: Any) -> Any:
-    """Side by side, as many lanes as `one` has from `table[slot * step:]`, for `slots[at:]`."""
-    table, slots, at, step, one, like = values
-    lanes, bits = one.type.count, call.args[1].dtype.bitwidth
+    """The table's rows `numbers[at:]`, each as wide as `row`, side by side to fill `like`."""
+    table, numbers, at, row, like = values
+    lanes, bits = min(row.type.count, like.type.count), call.args[1].dtype.bitwidth
     count, rows = like.type.count // lanes, []
     # Loads are what is scarce, so all the numbers are read as one word.
-    address = _address(context, builder, types.void(*call.args[1:3]), slots, at, count)
+    address = _address(context, builder, types.void(*call.args[1:3]), numbers, at, count)
     word = builder.load(builder.bitcast(address, ir.IntType(count * bits).as_pointer()), align=1)
     for i in range(count):
-        slot = builder.trunc(builder.lshr(word, word.type(i * bits)), ir.IntType(bits))
-        first = builder.mul(builder.zext(slot, at.type), step)
-        address = _address(context, builder, types.void(*call.args[0:3:2]), table, first, lanes)
-        rows.append(builder.load(builder.bitcast(address, one.type.as_pointer()), align=1))
-    return side_by_side(builder, rows)
+        number = builder.trunc(builder.lshr(word, word.type(i * bits)), ir.IntType(bits))
+        first = builder.mul(builder.zext(number, at.type), at.type(row.type.count))
+        rows.append(_fetch(context, builder, types.void(*call.args[0:3:2]), table, first, lanes))
+    return simd.side_by_side(builder, rows)

@@ -1,0 +1,119 @@
+"""The one loop of the coincidence kernels: over a task's tiles, on as many threads as pay.
+
+An operation supplies only its `body(job, *rest)`, which does one tile for the task's rows. Threads
+take different tiles; only where the tiles are too few do they also share out the rows, since each
+must then make the same table.
+"""
+
+from collections import deque
+from functools import cache
+from itertools import pairwise
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wirelap.projection.backends.compiling import kernel, register_bytes
+from wirelap.projection.backends.cpu import threads
+from wirelap.projection.backends.cpu.coincidence.plan import MANY, ROWS, Order
+from wirelap.projection.backends.cpu.memory import Array, Flat, aligned
+from wirelap.projection.backends.cpu.simd import Lanes, zeros_of
+from wirelap.projection.backends.cpu.threads import Task, ranges
+from wirelap.projection.backends.runs import LONGEST
+
+
+class Table(NamedTuple):
+    """A tile of a frame, as `tables.py` prepares it."""
+
+    windows: Array  # (LONGEST * size, lanes), flat; the first `size` are the tile's own rows
+    nonzero: Array  # the rows that are not 0 in every lane, in order
+    before: Array  # for each row, and for the end, how many of those come before it
+
+
+class Job(NamedTuple):
+    """A task's work on one tile, and the thread's memory for it."""
+
+    order: Order
+    tile: int
+    part: int  # the number of this range of rows
+    rows: range
+    visits: range  # those of these rows
+    size: int  # all the rows of the frame
+    lanes: int
+    width: int  # the rows in a bundle
+    zero: Lanes  # a row of the tile
+    zeros: Lanes  # the rows of a bundle, side by side
+    half: Lanes  # as much of those as the registers can hold twice
+    first: Table
+    second: Table
+    top: Array  # totals, (size, lanes), flat: sums, or the greatest products
+    bottom: Array  # the least products
+    numbers: Array  # four int32 tiles, if the kernel is `numbered`
+
+
+class RowSplit(NamedTuple):
+    order: Order
+    lanes: int
+    parts: int  # ranges of rows
+    tasks: list[Task]
+    threads: int
+
+
+def split_rows(order: Order, frame: Flat) -> RowSplit:
+    """Choose the width of the tiles, and the tasks, for a frame."""
+    # As many columns as leave a bundle's totals in registers, unless there are only a few.
+    registers = 4 if order.width == 1 else 8 // order.width
+    most = min(64, registers * register_bytes() // frame.array.itemsize)
+    single = frame.columns == 1 and order.width == 1 and len(order.bundles) >= MANY
+    lanes = 1 if single else 8 if frame.columns <= min(16, most // 2) else most
+    tiles, size, groups = -(-frame.columns // lanes), len(order.occupied), order.groups
+    count = threads.threads_for(len(order.bundles) * tiles * lanes // 2)
+    if count == 1:
+        return RowSplit(order, lanes, 1, [Task(0, 0, size, 0, tiles)], 1)
+    # Cut the rows just enough to give every thread about the same number of visits.
+    cuts = min(count // gcd(tiles, count), -(-8 * count // tiles))
+    starts = np.searchsorted(groups, np.arange(cuts) * groups[-1] // cuts) * ROWS
+    parts = list(pairwise(sorted({*starts.clip(max=size).tolist(), size})))
+    # Neighbouring tiles share cache lines, so a task has several; but there are enough tasks for a
+    # thread whose tiles are sparse to take more of them.
+    shares = ranges(tiles, -(-8 * count // len(parts)))
+    tasks = [Task(i, *part, *share) for i, part in enumerate(parts) for share in shares]
+    return RowSplit(order, lanes, len(parts), tasks, count)
+
+
+@cache
+def _kernel(body: Any, lanes: int, width: int, kind: Any, numbered: bool) -> Any:
+    # Winners take as many registers again as the totals do.
+    half = lanes * width // (2 if width > 1 or (numbered and lanes > 8) else 1)
+    span = lanes * width
+
+    def loop(task: Any, memory: Array, counts: Array, numbers: Array, plan: Any, rest: Any) -> None:
+        (part, start, stop, first_tile, stop_tile), order = task, Order(*plan)
+        room, size = len(memory) // (2 * LONGEST + 2), len(order.occupied)
+        first = Table(memory[2 * room : (2 + LONGEST) * room], counts[0], counts[1])
+        second = Table(memory[(2 + LONGEST) * room :], counts[2], counts[3])
+        visits = range(order.groups[-(-start // ROWS)], order.groups[-(-stop // ROWS)])
+        sizes = part, range(start, stop), visits, size, lanes, width
+        vectors = zeros_of(kind, lanes), zeros_of(kind, span), zeros_of(kind, half)
+        arrays = first, second, memory[:room], memory[room : 2 * room], numbers
+        for tile in range(first_tile, stop_tile):
+            body(Job(order, tile, *sizes, *vectors, *arrays), *rest)
+
+    loop.__name__ = body.__name__.strip("_")
+    return kernel(loop, lanes, width, kind, numbered, module=body.__module__)
+
+
+def each_tile(body: Any, split: RowSplit, kind: Any, *rest: Any, numbered: bool = False) -> None:
+    """Call the helper `body(job, *rest)` for every tile. Tables and totals are of type `kind`."""
+    order, lanes, size = split.order, split.lanes, len(split.order.occupied)
+    function, queue = _kernel(body, lanes, order.width, kind.type, numbered), deque(split.tasks)
+    room = (size + order.width) * lanes  # The last bundle may reach past the last row.
+
+    def work(_: int) -> None:
+        memory, counts = aligned((2 * LONGEST + 2) * room, kind), np.empty((4, size + 1), np.int32)
+        numbers = aligned(4 * room, np.int32).reshape(4, -1) if numbered else counts
+        for task in threads.drain(queue):
+            # Named tuples would cost a tiny call half a microsecond each.
+            function(task[:], memory, counts, numbers, order[:], rest)
+
+    threads.run(work, range(split.threads))

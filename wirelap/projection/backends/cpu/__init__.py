@@ -1,4 +1,13 @@
-"""The primitives as vectorised Numba kernels, run on a pool of threads."""
+"""The CPU backend: what `backends.Backend` asks for, as vectorised Numba kernels.
+
+    cells/         gather, scatter and softmax, which stream cell tensors
+    coincidence/   the coincidence, which walks runs of cells
+    active.py      the list of pairs whose three rows are hit
+    codegen.py     a fused `cellwise` function
+
+They are made from `simd.py` and `loads.py` (vectors), `tiles.py` and `memory.py` (tensors as
+kernels see them) and `threads.py`. Start with docs/kernels.md, which defines the words.
+"""
 
 import torch
 from torch import Tensor
@@ -7,11 +16,7 @@ from wirelap.projection.backends import reference
 from wirelap.projection.backends.cpu.active import active
 from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, gather
 from wirelap.projection.backends.cpu.cells.scatter import scatter
-from wirelap.projection.backends.cpu.cells.softmax import (
-    exponentials,
-    moments,
-    softmax_gradient,
-)
+from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments, softmax_gradient
 from wirelap.projection.backends.cpu.codegen import run_steps
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
@@ -47,10 +52,7 @@ def mp2_and_mp3(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]
     """`mp2` and `mp3` of an amax or a sum, both written while their tile is in the cache."""
     mp2, first = fresh(frame, plan.size, frame.dtype)
     mp3, second = fresh(frame, plan.size, frame.dtype)
-    if reduce == "amax":
-        fill_extremes(plan, frame, first, second, True)
-    else:
-        fill_sums(plan, frame, None, first, second)
+    (fill_extremes if reduce == "amax" else fill_sums)(plan, frame, first, second)
     return mp2, mp3
 
 
@@ -59,7 +61,8 @@ def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     out = zeros((values.shape[0], size, values.shape[2]), values.dtype)
     if values.itemsize > 2:
         return reference.route_into(out, values, targets)
-    # For 16-bit types it would work on a float32 copy of them.
+    # For 16-bit types it would work on a float32 copy of them, and take 4 to 7 times as long.
+    # `put_` cannot serve every type: in float32, torch does not promise the order of its additions.
     starts = [
         torch.arange(out.shape[axis], device=out.device) * out.stride(axis) for axis in (0, 2)
     ]

@@ -191,7 +191,7 @@ def prefetch(context: Any, builder: Any, call: Any, array: Any, at: Any) -> None
 
 
 def _stack_type(kind: Any, length: Any) -> Any:
-    if isinstance(kind, types.BaseNamedTuple):
+    if isinstance(kind, types.BaseTuple):
         return types.Array(kind.types[0].dtype, 1, "C")
     return types.Array(getattr(kind, "instance_type", types.uint8), 1, "C")
 
@@ -200,7 +200,7 @@ def _stack_type(kind: Any, length: Any) -> Any:
 def on_stack(context: Any, builder: Any, call: Any, kind: Any, length: Any) -> Any:
     """An array of a constant length, aligned to a cache line, that lasts until its caller returns.
 
-    `kind` is a NumPy scalar type, a `Flat` whose type is wanted, or None for bytes.
+    `kind` is a NumPy scalar type, a `View` whose type is wanted, or None for bytes.
     """
     element, count = context.get_data_type(call.return_type.dtype), call.args[1].literal_value
     with builder.goto_entry_block():

@@ -33,8 +33,13 @@ class Flat(NamedTuple):
     columns: int  # before * after
 
 
+# Python passes a `Flat` to a kernel as a plain tuple, and the kernel names it. Numba would take
+# half a microsecond to recognise each named tuple, and a tiny call has only about ten.
+View: TypeAlias = tuple[Array, int, int, int, int, int]
+
+
 def flat(tensor: Tensor | None) -> Any:
-    """The `Flat` view of a tensor, without a copy. None stays None."""
+    """The `View` of a tensor, without a copy. None stays None."""
     if tensor is None:
         return None
     (before, rows, after), (outer, stride, inner) = tensor.shape, tensor.stride()
@@ -44,7 +49,7 @@ def flat(tensor: Tensor | None) -> Any:
         last = (before - 1) * outer + (rows - 1) * stride + (after - 1) * inner
         tensor = tensor.as_strided((last + 1,), (1,))
     array = (tensor.detach() if tensor.requires_grad else tensor).numpy().ravel()
-    return Flat(array, outer, stride, inner, after, before * after)
+    return array, outer, stride, inner, after, before * after
 
 
 def aligned(count: int, kind: Any) -> Array:
@@ -61,14 +66,14 @@ def _tensor(array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype) if dtype in _STAND_INS else tensor
 
 
-def fresh(like: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Flat]:
-    """An uninitialised result with the columns of `like`, and its flat view.
+def fresh(like: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, View]:
+    """An uninitialised result with the columns of `like`, and its view.
 
     NumPy allocates it, because it asks for huge pages, which fill several times faster.
     """
     before, _, after = like.shape
     array = aligned(before * rows * after, NUMPY[dtype])
-    view = Flat(array, rows * after, after, 1, after, before * after)
+    view = array, rows * after, after, 1, after, before * after
     return _tensor(array, (before, rows, after), dtype), view
 
 

@@ -53,25 +53,30 @@ def _adjacent(offsets: Array, count: int) -> bool:
     return item(offsets, count - 1) >= 0 and spaced(offsets, count, 1)
 
 
+@helper
+def _copy_adjacent(target: Rows, source: Rows, far: Rows, rows: int, count: int) -> None:
+    """Copy `count` columns that lie side by side. `far` is whichever of the two is the tensor."""
+    for row in range(rows):
+        for lane in range(count - 1, -1, -64 // loads.size_of(far.array)):
+            loads.prefetch(far.array, far.start + (row + AHEAD) * far.stride + lane)
+        for lane in range(0, count, 8):
+            x = verbatim(source.array, source.start + row * source.stride + lane, 8)
+            store(target.array, target.start + row * target.stride + lane, x)
+
+
 @subroutine
-def _some_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int, count: int) -> None:
-    """Copy `count` columns: eight that lie anywhere, or more that lie side by side."""
-    (array, start, stride), places, done = source, load(offsets, 0, 8), 0
+def _eight_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int) -> None:
+    (array, start, stride), places, done = source, load(offsets, 0, 8), rows
     exists = places > filled(places, -1)
     places, first = masked(exists, places), start + max(0, item(offsets, 0))
     if spaced(offsets, 8, 1) and first + (rows - 1) * stride + 8 <= len(array):
-        for row in range(rows):
-            for lane in range(0, count, 8):
-                at = first + row * stride + lane
-                loads.prefetch(array, at + AHEAD * stride + 7)
-                store(tile, row * lanes + lane, masked(exists, verbatim(array, at, 8)))
-        return
-    if spaced(offsets, 8, 0):  # One column is broadcast, as in a mask of cells.
-        done = rows
+        far = Rows(array, first, stride)
+        _copy_adjacent(Rows(tile, 0, lanes), far, far, rows, 8)
+    elif spaced(offsets, 8, 0):  # One column is broadcast, as in a mask of cells.
         for row in range(rows):
             store(tile, row * lanes, picked(array, first + row * stride, filled(places, 0)))
-    elif stride == 1:  # Each column is contiguous, so transpose 8 x 8 squares in registers.
-        done = rows // 8 * 8
+    else:  # If each column is contiguous, transpose 8 x 8 squares in registers.
+        done = rows // 8 * 8 if stride == 1 else 0
         for row in range(0, done, 8):
             turned = transposed(square(array, start + row, places))
             for i in range(8):
@@ -85,25 +90,23 @@ def _some_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int, c
 @helper
 def copy_in(tile: Array, lanes: int, source: Rows, offsets: Array, rows: int) -> None:
     """Copy `rows` rows of the columns at `offsets` into a tile. Lanes with no column get 0."""
-    for row in range(rows if lanes == 1 else 0):
-        at = source.start + item(offsets, 0) + row * source.stride
-        store(tile, row, verbatim(source.array, at, 1))
-    count = lanes if lanes > 8 and _adjacent(offsets, lanes) else 8
-    for lane in range(0, lanes - 1, count):
-        _some_in(tile[lane:], lanes, source, offsets[lane:], rows, count)
+    far = Rows(source.array, source.start + item(offsets, 0), source.stride)
+    if lanes == 1:
+        for row in range(rows):
+            store(tile, row, verbatim(far.array, far.start + row * far.stride, 1))
+    elif lanes > 8 and _adjacent(offsets, lanes):
+        _copy_adjacent(Rows(tile, 0, lanes), far, far, rows, lanes)
+    else:
+        for lane in range(0, lanes, 8):
+            _eight_in(tile[lane:], lanes, source, offsets[lane:], rows)
 
 
 @subroutine
-def _some_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int, count: int) -> None:
-    """The reverse of `_some_in`."""
+def _eight_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int) -> None:
     (array, start, stride), done = target, 0
     if _adjacent(offsets, 8):
-        first = start + item(offsets, 0)
-        for row in range(rows):
-            for lane in range(0, count, 8):
-                at = first + row * stride + lane
-                loads.prefetch(array, at + AHEAD * stride + 7)
-                store(array, at, verbatim(tile, row * lanes + lane, 8))
+        far = Rows(array, start + item(offsets, 0), stride)
+        _copy_adjacent(far, Rows(tile, 0, lanes), far, rows, 8)
         return
     if stride == 1:
         done = rows // 8 * 8
@@ -121,9 +124,12 @@ def _some_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int, 
 @helper
 def copy_out(tile: Array, lanes: int, target: Rows, offsets: Array, rows: int) -> None:
     """The reverse of `copy_in`."""
-    for row in range(rows if lanes == 1 else 0):
-        at = target.start + item(offsets, 0) + row * target.stride
-        store(target.array, at, verbatim(tile, row, 1))
-    count = lanes if lanes > 8 and _adjacent(offsets, lanes) else 8
-    for lane in range(0, lanes - 1, count):
-        _some_out(tile[lane:], lanes, target, offsets[lane:], rows, count)
+    far = Rows(target.array, target.start + item(offsets, 0), target.stride)
+    if lanes == 1:
+        for row in range(rows):
+            store(far.array, far.start + row * far.stride, verbatim(tile, row, 1))
+    elif lanes > 8 and _adjacent(offsets, lanes):
+        _copy_adjacent(far, Rows(tile, 0, lanes), far, rows, lanes)
+    else:
+        for lane in range(0, lanes, 8):
+            _eight_out(tile[lane:], lanes, target, offsets[lane:], rows)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.loads import item, load, prefetch, size_of, store
-from wirelap.projection.backends.cpu.memory import Array, Flat
+from wirelap.projection.backends.cpu.memory import Array, View
 from wirelap.projection.backends.cpu.simd import Lanes, filled, lanes_of
 from wirelap.projection.backends.cpu.tiles import Rows
 
@@ -86,9 +86,9 @@ def wanted(mask: Stream | None, i: int, zero: Lanes) -> Lanes:
 
 
 @helper
-def weighted(weights: Flat | None, block: Block, k: int, i: int, x: Lanes) -> Lanes:
+def weighted(weights: View | None, block: Block, k: int, i: int, x: Lanes) -> Lanes:
     """`x` times the weight of an entry. `weights` is (planes, cells, 1)."""
     if weights is None:
         return x
-    at = k * weights.before_stride + (block.start + i) * weights.stride
-    return x * filled(x, item(weights.array, at))
+    array, plane_stride, stride, _, _, _ = weights
+    return x * filled(x, item(array, k * plane_stride + (block.start + i) * stride))

@@ -18,7 +18,7 @@ from wirelap.projection.backends.cpu.cells.sweep import sweep, to_cells
 from wirelap.projection.backends.cpu.cells.tasks import split_cells
 from wirelap.projection.backends.cpu.cells.totals import add, opened, release, to_rows
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, flat, zeros
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, View, flat, zeros
 from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, where, zeros_of
 from wirelap.projection.plan import Plan
 
@@ -47,7 +47,7 @@ def _combined(combine: int, total: Lanes, x: Lanes) -> Lanes:
 
 
 def _gather(lanes: int, fixed: int, combine: int, real: Any) -> Any:
-    def body(block: Block, io: Operands, weights: Flat) -> None:
+    def body(block: Block, io: Operands, weights: View) -> None:
         planes, zero = fixed or block.planes, zeros_of(real, lanes)
         so_far = on_stack(real, BUFFER)  # from one group of PLANES planes to the next
         for first in range(0, planes, PLANES):
@@ -128,5 +128,5 @@ def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tenso
     """The gradient of the weights: for each entry, its row times its cell, over all columns."""
     out, io = zeros((plan.planes, plan.cells), frame.dtype), Operands(frame, values, mask=mask)
     split = split_cells(plan, values, by_cells=True)
-    sweep(_dot, (NUMPY[frame.dtype],), plan, split, io, out.numpy().ravel())
+    sweep(_dot, (NUMPY[frame.dtype],), plan, split, io, None, out.numpy().ravel())
     return out

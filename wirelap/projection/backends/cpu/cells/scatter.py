@@ -86,15 +86,6 @@ def scatter(
     entries = aligned(split.totals, np.int32) if winners else None
     options = unrolled(plan), sign == 0, winners, real, weights is None
     factors = None if weights is None else flat(weights[..., None])
-    sweep(
-        _scatter,
-        options,
-        plan,
-        split,
-        Operands(x=values, mask=mask),
-        factors,
-        totals,
-        entries,
-        sign,
-    )
+    io = Operands(x=values, mask=mask)
+    sweep(_scatter, options, plan, split, io, None, factors, totals, entries, sign)
     return merged(values, plan.size, split, totals, entries, sign, empty)

@@ -25,7 +25,7 @@ from wirelap.projection.backends.cpu.cells import tasks
 from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, Operands, Stream
 from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, WIDEST, columns_of, locate_tiles
 from wirelap.projection.backends.cpu.loads import interleaved, item, load, on_stack, picked, store
-from wirelap.projection.backends.cpu.memory import Array, Flat, aligned, flat, fresh
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, View, aligned, flat, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, masked, zeros_of
 from wirelap.projection.backends.cpu.tiles import Rows, copy_in, copy_out
 from wirelap.projection.plan import Plan
@@ -68,9 +68,9 @@ def _copy(tensor: Flat, room: Room, place: Place, lanes: int, few: Lanes | None)
 
 
 @helper
-def _begin_pass(tensor: Flat | None, room: Room, first: int, tiles: int, lanes: int) -> None:
-    if tensor is not None:
-        locate_tiles(room.offsets, tensor, first, tiles, lanes)
+def _begin_pass(view: View | None, room: Room, first: int, tiles: int, lanes: int) -> None:
+    if view is not None:
+        locate_tiles(room.offsets, Flat(*view), first, tiles, lanes)
 
 
 @helper
@@ -78,14 +78,15 @@ def _copy_frame(frame: Any, room: Room, rows: int, tiles: int, lanes: int, few: 
     if frame is not None:
         for at in range(0, tiles * lanes if lanes > 1 else 0, lanes):
             own = Room(room.buffer[at * rows :], room.offsets)
-            _copy(frame, own, Place(0, rows, at, 0), lanes, few)
+            _copy(Flat(*frame), own, Place(0, rows, at, 0), lanes, few)
 
 
 @helper
-def _tile_of(frame: Flat | None, room: Room, rows: int, place: Place, lanes: int) -> Rows | None:
+def _tile_of(view: View | None, room: Room, rows: int, place: Place, lanes: int) -> Rows | None:
     """A single column is read where it is."""
-    if frame is None:
+    if view is None:
         return None
+    frame = Flat(*view)
     if lanes == 1:
         return Rows(frame.array, item(room.offsets, 0), frame.stride)
     return Rows(room.buffer, place.at * rows, lanes)
@@ -103,13 +104,14 @@ def _stream(tensor: Flat, room: Room, place: Place, lanes: int, direct: bool) ->
 
 
 @helper
-def _input(tensor: Flat | None, room: Room, place: Place, lanes: int, few: Any) -> Stream | None:
+def _input(view: View | None, room: Room, place: Place, lanes: int, few: Any) -> Stream | None:
     """Columns that lie side by side are read where they are. Spare lanes get whatever follows.
 
     A single column is always contiguous, so that a body can read eight of its cells at once.
     """
-    if tensor is None:
+    if view is None:
         return None
+    tensor = Flat(*view)
     last = item(room.offsets, place.at) + (place.start + place.length - 1) * tensor.stride
     direct = item(room.offsets, WIDEST + place.at // lanes) > 0
     direct &= (last + max(8, lanes) <= len(tensor.array)) & ((lanes > 1) | (tensor.stride == 1))
@@ -119,18 +121,19 @@ def _input(tensor: Flat | None, room: Room, place: Place, lanes: int, few: Any) 
 
 
 @helper
-def _output(tensor: Flat | None, room: Room, place: Place, lanes: int, stop: int) -> Stream | None:
+def _output(view: View | None, room: Room, place: Place, lanes: int, stop: int) -> Stream | None:
     """Spare lanes may spill over the next cells, if the task, which ends at `stop`, has those."""
-    if tensor is None:
+    if view is None:
         return None
-    adjacent = item(room.offsets, WIDEST + place.at // lanes)
+    tensor, adjacent = Flat(*view), item(room.offsets, WIDEST + place.at // lanes)
     spills = (adjacent == tensor.stride) & (place.start + place.length + lanes <= stop)
     return _stream(tensor, room, place, lanes, (adjacent == lanes) | spills)
 
 
 @helper
-def _flush(tensor: Flat | None, room: Room, place: Place, lanes: int, stream: Stream) -> None:
-    if tensor is not None and not stream.direct:
+def _flush(view: View | None, room: Room, place: Place, lanes: int, stream: Stream) -> None:
+    if view is not None and not stream.direct:
+        tensor = Flat(*view)
         target = Rows(tensor.array, place.start * tensor.stride, tensor.stride)
         copy_out(room.buffer, lanes, target, room.offsets[place.at :], place.length)
 
@@ -190,18 +193,18 @@ def _index(plan: Plan) -> tuple[Any, ...]:
 
 
 def sweep(
-    make: Make, options: Any, plan: Plan, split: tasks.CellSplit, io: Operands, *rest: Any
+    make: Make, options: Any, plan: Plan, split: tasks.CellSplit, io: Operands, out: Any, *rest: Any
 ) -> None:
-    """Run the body `make(lanes, *options)` on every block. `io` holds tensors, but a flat `out`."""
+    """Run the body `make(lanes, *options)` on every block. `out` is None, or a `View` to write."""
     function, index = _kernel(make, split.lanes, options), plan.derived(_index)
-    frame, x, rows = flat(io.frame), flat(io.x), 0 if io.frame is None else io.frame.shape[1]
-    sizes = rows, split.per_pass, split.tiles, (x or io.out).columns, (x or io.out).after, plan.size
-    tensors = frame, x, flat(io.y), flat(io.mask), io.out
+    views = flat(io.frame), flat(io.x), flat(io.y), flat(io.mask), out
+    rows = 0 if io.frame is None else io.frame.shape[1]
+    sizes = rows, split.per_pass, split.tiles, split.columns, split.after, plan.size
     room = split.per_pass * rows * split.lanes if split.lanes > 1 else 0
 
     def work(task: threads.Task) -> None:
-        # A named tuple would cost a tiny call half a microsecond more than `task[:]` does.
-        function(task[:], frame and aligned(room, frame.array.dtype), index, sizes, tensors, rest)
+        tiles = aligned(room, NUMPY[io.frame.dtype]) if rows else None
+        function(task[:], tiles, index, sizes, views, rest)
 
     threads.run(work, split.tasks)
 
@@ -212,5 +215,5 @@ def to_cells(
     """A new cell tensor, which the body writes as its `out`."""
     out, view = fresh(io.frame, plan.cells, dtype)
     split = tasks.split_cells(plan, out if io.x is None else io.x)
-    sweep(make, options, plan, split, Operands(io.frame, io.x, io.y, io.mask, view), *rest)
+    sweep(make, options, plan, split, io, view, *rest)
     return out

@@ -25,6 +25,8 @@ MANY = 2**15  # cells below which the same is true of tiles of 2 or 4 lanes
 
 
 class CellSplit(NamedTuple):
+    columns: int
+    after: int
     lanes: int
     tiles: int
     per_pass: int  # tiles that one pass over the cells takes
@@ -102,7 +104,7 @@ def _split(
     tasks = [Task(i, *part, *share) for i, part in enumerate(parts) for share in shares]
     totals = len(parts) * tiles * size * lanes
     merges = ranges(tiles, min(threads, threads_for(totals)))
-    return CellSplit(lanes, tiles, per_pass, tasks, totals, merges)
+    return CellSplit(columns, after, lanes, tiles, per_pass, tasks, totals, merges)
 
 
 def split_cells(plan: Plan, values: Tensor, by_cells: bool = False) -> CellSplit:

@@ -20,7 +20,7 @@ from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, Op
 from wirelap.projection.backends.cpu.cells.sweep import Make, sweep
 from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, locate_tiles, split_cells
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, fresh
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, lanes_of, merge, where
 from wirelap.projection.backends.cpu.tiles import Rows, copy_out
 from wirelap.projection.plan import Plan
@@ -72,8 +72,8 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
     wide: Any = np.int64(lanes)  # Numba would compile the copying anew for each Python int.
 
     def merge_parts(tiles: Any, totals: Array, winners: Array, outs: Any, numbers: Any) -> None:
-        (out, out_winners), (size, part, sign, empty) = outs, numbers
-        values, entries = on_stack(real, ROOM), on_stack(np.int32, ROOM)
+        (view, winners_view), (size, part, sign, empty) = outs, numbers
+        out, values, entries = Flat(*view), on_stack(real, ROOM), on_stack(np.int32, ROOM)
         offsets = on_stack(np.int64, OFFSETS)
         for tile in range(*tiles):
             locate_tiles(offsets, out, tile, 1, wide)
@@ -101,7 +101,8 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
                 at, stride = start * out.stride, out.stride
                 copy_out(values, wide, Rows(out.array, at, stride), offsets, count)
                 if numbered:
-                    copy_out(entries, wide, Rows(out_winners.array, at, stride), offsets, count)
+                    target = Rows(Flat(*winners_view).array, at, stride)
+                    copy_out(entries, wide, target, offsets, count)
 
     return kernel(merge_parts, lanes, adds, numbered, real)
 
@@ -125,5 +126,5 @@ def to_rows(make: Make, options: Any, plan: Plan, io: Operands, count: int = 1) 
     """`count` new frames of sums. The body gets the totals of each after its operands."""
     split, real = split_cells(plan, io.x), NUMPY[accumulator(io.x.dtype)]
     totals = [aligned(split.totals, real) for _ in range(count)]
-    sweep(make, options, plan, split, io, *totals)
+    sweep(make, options, plan, split, io, None, *totals)
     return [out for each in totals for out in merged(io.x, plan.size, split, each, None, 0.0, 0.0)]

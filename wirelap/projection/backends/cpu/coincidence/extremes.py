@@ -11,16 +11,16 @@ from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.coincidence import tables
 from wirelap.projection.backends.cpu.coincidence.plan import quickest
 from wirelap.projection.backends.cpu.coincidence.tables import GREATEST, LEAST, NONNEGATIVE, SIGNED
-from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
+from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile
 from wirelap.projection.backends.cpu.coincidence.walk import walk, walk_cells, walk_signed
 from wirelap.projection.backends.cpu.loads import load, store
-from wirelap.projection.backends.cpu.memory import Array, Flat, flat, fresh
+from wirelap.projection.backends.cpu.memory import Array, View, fresh
 from wirelap.projection.backends.cpu.simd import filled, where
 from wirelap.projection.plan import Plan
 
 
 @helper
-def find_extremes(job: Job, frame: Flat, top_won: Array | None, bottom_won: Array | None) -> int:
+def find_extremes(job: Job, frame: View, top_won: Array | None, bottom_won: Array | None) -> int:
     """Put the tile's greatest products in `top`, and return its kind. Unless that is NONNEGATIVE,
     also put the least in `bottom`. A row with no cells gets 0."""
     tables.fill_table(job.first, frame, GREATEST, job)
@@ -44,7 +44,8 @@ def find_extremes(job: Job, frame: Flat, top_won: Array | None, bottom_won: Arra
 
 
 @helper
-def _extremes(job: Job, frame: Flat, first: Flat, second: Flat, scales: bool) -> None:
+def _extremes(job: Job, frame: View, first: View, second: View, scales: bool) -> None:
+    """With `scales`, write `mp2` and `mp3`. Without, stack the two frames of `pair_extremes`."""
     kind, lanes, zero = find_extremes(job, frame, None, None), job.lanes, job.zero
     tables.write_tile(first, 0, job.top, job.rows, job)
     if kind != NONNEGATIVE:
@@ -53,17 +54,16 @@ def _extremes(job: Job, frame: Flat, first: Flat, second: Flat, scales: bool) ->
             store(job.top, at, where(negative, load(job.bottom, at, zero), load(job.top, at, zero)))
     if scales:
         tables.scale_totals(job)
-    tables.write_tile(second, 0, job.top, job.rows, job)
+    tables.write_tile(second, 0 if scales else job.size, job.top, job.rows, job)
 
 
-def fill_extremes(plan: Plan, frame: Tensor, first: Flat, second: Flat, scales: bool) -> None:
-    """Write the two frames of `pair_extremes`; with `scales`, the second times the frame."""
-    split = split_rows(plan.derived(quickest), first)
-    each_tile(_extremes, split, first.array.dtype, flat(frame), first, second, scales)
+def fill_extremes(plan: Plan, frame: Tensor, mp2: View, mp3: View) -> None:
+    """Write both results of an "amax" coincidence."""
+    each_tile(_extremes, plan.derived(quickest), frame, mp2, mp3, True)
 
 
 def extreme_values(plan: Plan, frame: Tensor) -> Tensor:
-    out, first = fresh(frame, 2 * plan.size, frame.dtype)
-    second = first._replace(array=first.array[plan.size * first.stride :])
-    fill_extremes(plan, frame, first, second, False)
+    """`pair_extremes` without `winners`."""
+    out, view = fresh(frame, 2 * plan.size, frame.dtype)
+    each_tile(_extremes, plan.derived(quickest), frame, view, view, False)
     return out

@@ -9,7 +9,7 @@ import numpy as np
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, Table
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
-from wirelap.projection.backends.cpu.memory import Array, Flat
+from wirelap.projection.backends.cpu.memory import Array, Flat, View
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, plus, times, where
 from wirelap.projection.backends.cpu.tiles import Rows, copy_in, copy_out, locate
 from wirelap.projection.backends.runs import LONGEST
@@ -21,19 +21,19 @@ SUM, GREATEST, LEAST = range(3)
 
 
 @helper
-def read_tile(tile: Array, frame: Flat, job: Job) -> None:
+def read_tile(tile: Array, view: View, job: Job) -> None:
     """Copy all rows of the job's tile from a frame."""
-    offsets = on_stack(np.int64, 64)
+    frame, offsets = Flat(*view), on_stack(np.int64, 64)
     locate(offsets, frame, job.tile * job.lanes, frame.columns, job.lanes)
     copy_in(tile, job.lanes, Rows(frame.array, 0, frame.stride), offsets, job.size)
 
 
 @helper
-def write_tile(out: Flat, start: int, tile: Array, rows: range, job: Job) -> None:
-    """Copy some rows of a tile into a frame that begins at `out.array[start]`."""
-    offsets = on_stack(np.int64, 64)
+def write_tile(view: View, first: int, tile: Array, rows: range, job: Job) -> None:
+    """Copy some rows of a tile into a frame that begins at the row `first` of `view`."""
+    out, offsets = Flat(*view), on_stack(np.int64, 64)
     locate(offsets, out, job.tile * job.lanes, out.columns, job.lanes)
-    target = Rows(out.array, start + rows.start * out.stride, out.stride)
+    target = Rows(out.array, (first + rows.start) * out.stride, out.stride)
     copy_out(tile[rows.start * job.lanes :], job.lanes, target, offsets, len(rows))
 
 
@@ -65,7 +65,7 @@ def fill_windows(windows: Array, tile: Array, join: int, job: Job) -> None:
 
 
 @helper
-def fill_table(table: Table, frame: Flat, join: int, job: Job) -> None:
+def fill_table(table: Table, frame: View, join: int, job: Job) -> None:
     read_tile(table.windows, frame, job)
     table.before[0] = count = 0
     for row in range(job.size):

@@ -1,8 +1,8 @@
 """The one loop of the coincidence kernels: over a task's tiles, on as many threads as pay.
 
-An operation supplies only its `body(job, *rest)`, which does one tile for the task's rows. Threads
-take different tiles; only where the tiles are too few do they also share out the rows, since each
-must then make the same table.
+An operation supplies only its `body(job, frame, *rest)`, which does one tile for the task's rows.
+Threads take different tiles. Only where the tiles are too few do they also share out the rows,
+since each must then make the same table.
 """
 
 from collections import deque
@@ -12,11 +12,12 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from wirelap.projection.backends.compiling import kernel, register_bytes
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.coincidence.plan import MANY, ROWS, Order
-from wirelap.projection.backends.cpu.memory import Array, Flat, aligned
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, flat
 from wirelap.projection.backends.cpu.simd import Lanes, zeros_of
 from wirelap.projection.backends.cpu.threads import Task, ranges
 from wirelap.projection.backends.runs import LONGEST
@@ -51,34 +52,26 @@ class Job(NamedTuple):
     numbers: Array  # four int32 tiles, if the kernel is `numbered`
 
 
-class RowSplit(NamedTuple):
-    order: Order
-    lanes: int
-    parts: int  # ranges of rows
-    tasks: list[Task]
-    threads: int
-
-
-def split_rows(order: Order, frame: Flat) -> RowSplit:
-    """Choose the width of the tiles, and the tasks, for a frame."""
+def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
+    """The lanes of a tile, the tasks and the number of threads, for a frame."""
+    (before, size, after), groups = frame.shape, order.groups
     # As many columns as leave a bundle's totals in registers, unless there are only a few.
     registers = 4 if order.width == 1 else 8 // order.width
-    most = min(64, registers * register_bytes() // frame.array.itemsize)
-    single = frame.columns == 1 and order.width == 1 and len(order.bundles) >= MANY
-    lanes = 1 if single else 8 if frame.columns <= min(16, most // 2) else most
-    tiles, size, groups = -(-frame.columns // lanes), len(order.occupied), order.groups
+    most, columns = min(64, registers * register_bytes() // frame.itemsize), before * after
+    single = columns == 1 and order.width == 1 and len(order.bundles) >= MANY
+    lanes = 1 if single else 8 if columns <= min(16, most // 2) else most
+    tiles = -(-columns // lanes)
     count = threads.threads_for(len(order.bundles) * tiles * lanes // 2)
     if count == 1:
-        return RowSplit(order, lanes, 1, [Task(0, 0, size, 0, tiles)], 1)
+        return lanes, [Task(0, 0, size, 0, tiles)], 1
     # Cut the rows just enough to give every thread about the same number of visits.
     cuts = min(count // gcd(tiles, count), -(-8 * count // tiles))
-    starts = np.searchsorted(groups, np.arange(cuts) * groups[-1] // cuts) * ROWS
-    parts = list(pairwise(sorted({*starts.clip(max=size).tolist(), size})))
+    starts = groups.searchsorted([groups[-1] * cut // cuts for cut in range(cuts)]).tolist()
+    parts = list(pairwise(sorted({size, *(min(start * ROWS, size) for start in starts)})))
     # Neighbouring tiles share cache lines, so a task has several; but there are enough tasks for a
     # thread whose tiles are sparse to take more of them.
     shares = ranges(tiles, -(-8 * count // len(parts)))
-    tasks = [Task(i, *part, *share) for i, part in enumerate(parts) for share in shares]
-    return RowSplit(order, lanes, len(parts), tasks, count)
+    return lanes, [Task(i, *part, *own) for i, part in enumerate(parts) for own in shares], count
 
 
 @cache
@@ -103,17 +96,17 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, numbered: bool) -> Any
     return kernel(loop, lanes, width, kind, numbered, module=body.__module__)
 
 
-def each_tile(body: Any, split: RowSplit, kind: Any, *rest: Any, numbered: bool = False) -> None:
-    """Call the helper `body(job, *rest)` for every tile. Tables and totals are of type `kind`."""
-    order, lanes, size = split.order, split.lanes, len(split.order.occupied)
-    function, queue = _kernel(body, lanes, order.width, kind.type, numbered), deque(split.tasks)
+def each_tile(body: Any, order: Order, frame: Tensor, *rest: Any, numbered: bool = False) -> None:
+    """Call the helper `body(job, flat(frame), *rest)` for every tile of the frame."""
+    (lanes, tasks, count), kind = split_rows(order, frame), NUMPY[frame.dtype]
+    function, queue = _kernel(body, lanes, order.width, kind, numbered), deque(tasks)
+    size, rest = len(order.occupied), (flat(frame), *rest)
     room = (size + order.width) * lanes  # The last bundle may reach past the last row.
 
     def work(_: int) -> None:
         memory, counts = aligned((2 * LONGEST + 2) * room, kind), np.empty((4, size + 1), np.int32)
         numbers = aligned(4 * room, np.int32).reshape(4, -1) if numbered else counts
         for task in threads.drain(queue):
-            # Named tuples would cost a tiny call half a microsecond each.
             function(task[:], memory, counts, numbers, order[:], rest)
 
-    threads.run(work, range(split.threads))
+    threads.run(work, range(count))

@@ -4,7 +4,7 @@ The walk records only the winning run, whose few cells are then tried again. Of 
 must win, so the runs are walked singly and in the order of their cells, not in bundles.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from wirelap.projection.backends.cpu.coincidence.plan import in_order, rows_of
 from wirelap.projection.backends.cpu.coincidence.tables import read_tile, write_tile
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
 from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, store
-from wirelap.projection.backends.cpu.memory import Array, Flat, flat, fresh
+from wirelap.projection.backends.cpu.memory import Array, View, flat, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where
 from wirelap.projection.backends.runs import LONGEST, Runs, runs_of
 from wirelap.projection.plan import Plan
@@ -64,7 +64,7 @@ def _name_cells(out: Winners, row: int, best: Array, runs: Runs, job: Job) -> No
 
 
 @helper
-def _find_winners(job: Job, frame: Flat, runs: Runs) -> tuple[Winners, Winners]:
+def _find_winners(job: Job, frame: View, runs: Runs) -> tuple[Winners, Winners]:
     """The winners of `mp2` and of `mp3`, in the job's `numbers`. A row with no cells has -1."""
     high, low = Winners(job.numbers[0], job.numbers[1]), Winners(job.numbers[2], job.numbers[3])
     zero, nowhere = job.zero, filled(load(high.kept, 0, job.zero), -1)
@@ -87,24 +87,21 @@ def _find_winners(job: Job, frame: Flat, runs: Runs) -> tuple[Winners, Winners]:
 
 
 @helper
-def _write_winners(job: Job, frame: Flat, runs: Runs, out: Flat) -> None:
+def _write_winners(job: Job, frame: View, runs: Runs, out: View) -> None:
     _find_winners(job, frame, runs)
     for i in range(4):
-        write_tile(out, i * job.size * out.stride, job.numbers[i], job.rows, job)
+        write_tile(out, i * job.size, job.numbers[i], job.rows, job)
 
 
 def winning_rows(plan: Plan, frame: Tensor) -> Tensor:
     """`pair_extremes` with `winners`."""
-    (out, view), given = fresh(frame, 4 * plan.size, torch.int32), flat(frame)
-    split, runs = split_rows(plan.derived(in_order), given), plan.derived(runs_of)
-    each_tile(_write_winners, split, given.array.dtype, given, runs, view, numbered=True)
+    (out, view), runs = fresh(frame, 4 * plan.size, torch.int32), plan.derived(runs_of)
+    each_tile(_write_winners, plan.derived(in_order), frame, runs, view, numbered=True)
     return out
 
 
 @helper
-def _gradient(
-    job: Job, frame: Flat, runs: Runs, grads: tuple[Flat, Flat], used: tuple[int, int], out: Flat
-) -> None:
+def _gradient(job: Job, frame: View, runs: Runs, grads: Any, used: Any, out: View) -> None:
     """`used` is the range of the results, 0 for `mp2` and 1 for `mp3`, that have `grads`."""
     winners, lanes = _find_winners(job, frame, runs), job.lanes
     tile, totals, given = job.first.windows, job.top, job.bottom  # The extremes are done with.
@@ -123,7 +120,7 @@ def _gradient(
                     grad = grad * load(tile, at, 1)
                 store(totals, a, load(totals, a, 1) + grad * y)
                 store(totals, b, load(totals, b, 1) + grad * x)
-    write_tile(out, job.part * job.size * out.stride, totals, range(job.size), job)
+    write_tile(out, job.part * job.size, totals, range(job.size), job)
 
 
 def coincidence_gradient(
@@ -135,11 +132,12 @@ def coincidence_gradient(
     `winning_rows` and `route` makes forward and backward 2.6 times as slow on a dense ProtoDUNE
     frame, and 5.5 times on a sparse one.
     """
-    given, runs = flat(frame), plan.derived(runs_of)
-    grads = flat(to_mp2) or given, flat(to_mp3) or given
+    order, runs = plan.derived(in_order), plan.derived(runs_of)
+    grads = tuple(flat(frame if grad is None else grad) for grad in (to_mp2, to_mp3))
     used = int(to_mp2 is None), 1 + (to_mp3 is not None)
-    split = split_rows(plan.derived(in_order), given)
     # A winner may lie in any row, so each range of rows adds into a frame of its own.
-    out, view = fresh(frame, split.parts * plan.size, frame.dtype)
-    each_tile(_gradient, split, given.array.dtype, given, runs, grads, used, view, numbered=True)
-    return out if split.parts == 1 else out.unflatten(1, (split.parts, -1)).sum(1)
+    _, tasks, _ = split_rows(order, frame)
+    parts = len({task.part for task in tasks})
+    out, view = fresh(frame, parts * plan.size, frame.dtype)
+    each_tile(_gradient, order, frame, runs, grads, used, view, numbered=True)
+    return out if parts == 1 else out.unflatten(1, (parts, -1)).sum(1)

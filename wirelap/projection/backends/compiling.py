@@ -37,16 +37,14 @@ def transient(function: Kernel) -> Kernel:
 
 
 class _HelperCode(JITCodeLibrary):
-    """A helper's LLVM code, which is only tidied until a kernel takes it in.
+    """A helper's LLVM code. Numba would optimise it and make machine code of it, which nothing
+    calls, since each kernel takes in a copy. That would be a quarter of a cold compile."""
 
-    Numba would optimise it in full and make machine code of it, which nothing calls. Not doing so
-    saves 30% of the time that a kernel takes to compile.
-    """
-
-    codegen = SimpleNamespace(set_env=lambda *_: None)
+    codegen, optimised = SimpleNamespace(set_env=lambda *_: None), False
 
     def _optimize_final_module(self) -> None:
-        pass
+        if self.optimised:
+            super()._optimize_final_module()
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
@@ -55,20 +53,25 @@ class _HelperCode(JITCodeLibrary):
         return 0
 
 
-class _HelperCompiler(Compiler):
-    def __init__(self, typing: Any, target: Any, _: None, *rest: Any) -> None:
-        super().__init__(typing, target, _HelperCode(target.codegen(), "helper"), *rest)
+def helper(function: Kernel, optimised: bool = False, inlined: bool = True) -> Kernel:
+    """Compile a function that only kernels call, and which is inlined into them.
 
+    One with an inner loop may run up to 15% faster if it is first `optimised` by itself.
+    """
 
-def helper(function: Kernel, inlined: bool = True) -> Kernel:
-    """Compile a function that only kernels call, and which is inlined into them."""
+    class HelperCompiler(Compiler):
+        def __init__(self, typing: Any, target: Any, _: None, *rest: Any) -> None:
+            code = _HelperCode(target.codegen(), function.__name__)
+            code.optimised = optimised
+            super().__init__(typing, target, code, *rest)
+
     options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
-    return cast(Kernel, numba.njit(pipeline_class=_HelperCompiler, **options)(function))
+    return cast(Kernel, numba.njit(pipeline_class=HelperCompiler, **options)(function))
 
 
 def subroutine(function: Kernel) -> Kernel:
     """A helper that is so long that inlining it would gain nothing, and be slow to compile."""
-    return helper(function, inlined=False)
+    return helper(function, optimised=True, inlined=False)
 
 
 def cpu_features() -> str:
@@ -87,7 +90,7 @@ def sources(module: str) -> dict[str, bytes]:
     found, waiting = {}, [module]
     while waiting:
         name = waiting.pop()
-        if name in found or not name.startswith(f"{__package__}."):
+        if name in found or not (name == module or name.startswith(f"{__package__}.")):
             continue
         if not hasattr(loaded := sys.modules[name], "__path__"):
             found[name] = Path(str(loaded.__file__)).read_bytes()

@@ -140,7 +140,8 @@ def _flush(view: View | None, room: Room, place: Place, lanes: int, stream: Stre
 
 @cache
 def _kernel(make: Make, lanes: int, options: tuple[Any, ...]) -> Any:
-    body, narrow, most = helper(make(lanes, *options)), lanes in (2, 4), BUFFER // lanes
+    body = helper(make(lanes, *options), optimised=True)
+    narrow, most = lanes in (2, 4), BUFFER // lanes
     # Numba compiles a helper anew for each Python int. That pays only for the tiles that are most
     # often transposed, and for `_flush`.
     wide: Any = lanes if lanes == 8 else np.int64(lanes)

@@ -34,6 +34,7 @@ AHEAD = 2  # blocks between the one being read and the one being prefetched
 
 # `make(lanes, *options)` gives a body, in which those arguments are constants.
 Make = Callable[..., Callable[..., None]]
+Index = tuple[Array, int, int, int, bool]  # the first fields of a `Block`
 
 
 class Room(NamedTuple):
@@ -147,11 +148,11 @@ def _kernel(make: Make, lanes: int, options: tuple[Any, ...]) -> Any:
     wide: Any = lanes if lanes == 8 else np.int64(lanes)
 
     # Each variant compiles this anew, but shares the helpers. So they hold all the branches.
-    def loop(task: Any, tiles_of_frame: Array, index: Any, sizes: Any, io: Any, rest: Any) -> None:
+    def loop(task: Any, copied: Array, index: Index, sizes: Any, io: Any, rest: Any) -> None:
         (part, start, stop, first, stop_tile), (frame, x, y, mask, out) = task, io
         rows, per_pass, tiles, columns, after, size = sizes
         few = zeros_of(np.int64, lanes) if narrow else None
-        frame_room = Room(tiles_of_frame, on_stack(np.int64, OFFSETS))
+        frame_room = Room(copied, on_stack(np.int64, OFFSETS))
         x_room = Room(on_stack(x, ROOM), on_stack(np.int64, OFFSETS))
         y_room = Room(on_stack(y, ROOM), on_stack(np.int64, OFFSETS))
         mask_room = Room(on_stack(mask, ROOM), on_stack(np.int64, OFFSETS))
@@ -186,8 +187,8 @@ def _kernel(make: Make, lanes: int, options: tuple[Any, ...]) -> Any:
     return kernel(loop, lanes, options, module=make.__module__)
 
 
-def _index(plan: Plan) -> tuple[Any, ...]:
-    """The first five fields of a `Block`. `repeats` is judged from a sample of the cells."""
+def _index(plan: Plan) -> Index:
+    """`repeats` is judged from a sample of the cells."""
     index, every = plan.index.numpy(), plan.cells // 512 | 1
     changes = np.count_nonzero(index[0, :-1:every] != index[0, 1::every]) * every
     return index.ravel(), plan.planes, plan.cells, plan.size, bool(8 * changes < plan.cells)

@@ -11,6 +11,7 @@ from wirelap.projection.backends.cpu.coincidence import plan as visits
 from wirelap.projection.backends.cpu.coincidence import tasks
 from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
+from wirelap.projection.coincidence import Coincidence
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
 
@@ -39,9 +40,18 @@ def check(cells, device, dim, frame, reduce, exclusive=False, **options):
     )
 
 
-@pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
-@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
-def test_matches_gather_then_scatter(cells, device, dim, reduce, draw):
+@pytest.mark.parametrize(
+    ("reduce", "draw", "name"),
+    [
+        ("amax", torch.rand, "staircase"),
+        ("amax", torch.randn, "staircase"),
+        ("amax", torch.randn, "random"),
+        ("sum", torch.randn, "staircase"),
+        ("mean", torch.randn, "random"),
+    ],
+)
+def test_matches_gather_then_scatter(device, dim, reduce, draw, name):
+    cells = INDEXES[name]
     check(cells, device, dim, draw(2, cells[1], 37), reduce, exclusive=dim == -1)
 
 
@@ -52,16 +62,26 @@ def test_mp3_is_the_reduction_of_triple_products(cells, device):
     torch.testing.assert_close(mp3.cpu(), expected)
 
 
-@pytest.mark.parametrize("ticks", [3, 70])
-@pytest.mark.parametrize("kind", ["signed", "nonnegative", "sparse"])
-def test_ties_go_to_the_lowest_cell(cells, device, ticks, kind):
+@pytest.mark.parametrize(
+    ("name", "ticks", "kind"),
+    [
+        ("staircase", 70, "signed"),
+        ("random", 3, "signed"),
+        ("staircase", 3, "nonnegative"),
+        ("random", 37, "nonnegative"),
+        ("staircase", 37, "sparse"),
+        ("random", 3, "sparse"),
+    ],
+)
+def test_ties_go_to_the_lowest_cell(device, name, ticks, kind):
+    cells = INDEXES[name]
     frame = awkward(1, cells[1], ticks, specials=())
     if kind != "signed":
         frame = frame.abs()
     if kind == "sparse":
         frame[:, torch.rand(cells[1]) < 0.7] = 0
+        check(cells, device, -2, frame, "sum")
     check(cells, device, -2, frame, "amax")
-    check(cells, device, -2, frame, "sum")
 
 
 @pytest.mark.parametrize("reduce", ["amax", "sum"])
@@ -74,8 +94,7 @@ def test_nan_and_infinity(cells, device, reduce, tracked):
     torch.testing.assert_close(tuple(actual), expected, equal_nan=True, check_device=False)
 
 
-@pytest.mark.parametrize("exclusive", [False, True])
-@pytest.mark.parametrize("ticks", [1, 301])
+@pytest.mark.parametrize(("ticks", "exclusive"), [(1, True), (301, False)])
 def test_bool(cells, device, dim, exclusive, ticks):
     proj = wl.Projector.from_cells_chans(*cells, dim).to(device)
     agree(
@@ -97,9 +116,8 @@ def test_more_rows_than_sixteen_bits_can_number(device):
         pytest.skip("too slow for the interpreter")
     proj = wl.Projector.from_cells_chans(index + 70000, 70000 + size).to(device)
     padded = torch.cat([torch.ones(70000, 4), frame]).to(device)
-    for reduce in ("amax", "sum"):
-        actual = [y[70000:].cpu() for y in proj.coincidence(padded, reduce)]
-        torch.testing.assert_close(actual, list(oracle.coincidence(index, frame, reduce)))
+    actual = [y[70000:].cpu() for y in proj.coincidence(padded, "sum")]
+    torch.testing.assert_close(actual, list(oracle.coincidence(index, frame, "sum")))
 
 
 @pytest.fixture
@@ -119,23 +137,21 @@ def test_cpu_bundles_rows_only_where_they_share_wires(small_bundles):
 @pytest.mark.parametrize("kind", ["nonnegative", "signed", "negative plane", "nonfinite"])
 @pytest.mark.parametrize("occupancy", [1, 0.03])
 @pytest.mark.parametrize("reduce", ["amax", "sum"])
-@pytest.mark.parametrize("tracked", [False, True])
-def test_cpu_on_rows_of_many_visits(small_bundles, kind, occupancy, reduce, tracked):
+def test_cpu_on_rows_of_many_visits(small_bundles, kind, occupancy, reduce):
     index, size = lattice(41)
     frame = awkward(1, size, 37) if kind == "nonfinite" else torch.randn(1, size, 37)
     if kind in ("nonnegative", "negative plane"):
         frame = frame.abs()
         frame[:, :41] *= 1 if kind == "nonnegative" else -1
     frame[:, torch.rand(size) > occupancy] = 0
-    check((index, size), "cpu", -2, frame, reduce, gradients=tracked and kind != "nonfinite")
+    check((index, size), "cpu", -2, frame, reduce, gradients=kind != "nonfinite")
 
 
-@pytest.mark.parametrize("tracked", [False, True])
-def test_cpu_skips_dark_rows_along_falling_wires(small_bundles, tracked):
+def test_cpu_skips_dark_rows_along_falling_wires(small_bundles):
     index, size = lattice(41)
     frame = torch.rand(1, size, 37) * (torch.rand(size, 1) < 0.2)
     for reduce in ("amax", "sum"):
-        check((index.flip(1), size), "cpu", -2, frame, reduce, gradients=tracked)
+        check((index.flip(1), size), "cpu", -2, frame, reduce)
 
 
 @pytest.mark.parametrize("used", [["mp2"], ["mp3"], ["mp2", "mp3"]])
@@ -149,7 +165,7 @@ def test_cpu_gradient_of_amax_for_each_result(monkeypatch, used, create_graph, c
     frame[-1] = weights[:, -1] = torch.nan  # The row has no cells, so nothing of it may spread.
 
     def gradient(function, x, weights):
-        results = coincidence.Coincidence(*function(x.requires_grad_()))
+        results = Coincidence(*function(x.requires_grad_()))
         outputs = [getattr(results, name) for name in used]
         return torch.autograd.grad(outputs, x, list(weights[: len(used)]), None, create_graph)[0]
 

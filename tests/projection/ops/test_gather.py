@@ -7,11 +7,18 @@ from tests.projection.compare import agree, awkward
 
 INDEX = oracle.random_index()
 COMBINES = [None, "sum", "mean", "prod", "amin", "amax"]
+WEIGHTS = {"plain": None, "N": (150,), "KN": (3, 150)}
+# Each combine with and without weights. The two layouts take turns, since they meet no arithmetic.
+CASES = [
+    (combine, weights, -1 - (i + j) % 2)
+    for i, combine in enumerate(COMBINES)
+    for j, weights in enumerate(["plain", "KN", "N"][: 3 if combine in (None, "sum") else 2])
+]
 
 
-@pytest.mark.parametrize("combine", COMBINES)
-@pytest.mark.parametrize("weights", [None, (150,), (3, 150)], ids=["plain", "N", "KN"])
+@pytest.mark.parametrize(("combine", "weights", "dim"), CASES)
 def test_matches_indexing(device, dim, combine, weights):
+    weights = WEIGHTS[weights]
     index = wl.PersistentIndex(INDEX, 23, dim).to(device)
     agree(
         lambda x, w: index.gather(x, combine, w),

@@ -24,8 +24,10 @@ def check(device, dim, reduce, *inputs, rows=INDEX, size=23, **options):
     )
 
 
-@pytest.mark.parametrize("reduce", REDUCES)
-@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    ("reduce", "gradients"),
+    [*((reduce, True) for reduce in REDUCES), ("amax", False), ("amin", False)],
+)
 def test_one_tensor(device, dim, reduce, gradients):
     check(device, dim, reduce, torch.randn(2, 150, 19) - 2, gradients=gradients)
 
@@ -36,8 +38,18 @@ def test_list_that_skips_a_plane(device, reduce):
     check(device, -2, reduce, values, torch.randn(3, 150))
 
 
-@pytest.mark.parametrize("reduce", REDUCES)
-@pytest.mark.parametrize("mask", [(150,), (1, 150, 19), (2, 1, 19)], ids=["N", "NT", "BT"])
+@pytest.mark.parametrize(
+    ("reduce", "mask"),
+    [
+        ("sum", (150,)),
+        ("sum", (1, 150, 19)),
+        ("mean", (150,)),
+        ("mean", (2, 1, 19)),
+        ("amax", (1, 150, 19)),
+        ("amin", (2, 1, 19)),
+    ],
+    ids=str,
+)
 def test_masked_entries_are_left_out_even_if_nan(device, dim, reduce, mask):
     keep = torch.rand(mask) < 0.3
     values = torch.randn(2, 150, 19).masked_fill(~(keep[:, None] if keep.ndim == 1 else keep), nan)

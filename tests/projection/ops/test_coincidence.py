@@ -9,9 +9,9 @@ from tests.projection.compare import agree, awkward
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.coincidence import plan as visits
 from wirelap.projection.backends.cpu.coincidence import tasks
+from wirelap.projection.coincidence import Coincidence
 from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
-from wirelap.projection.coincidence import Coincidence
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
 

@@ -88,7 +88,7 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, numbered: bool) -> Any
         visits = range(order.groups[-(-start // ROWS)], order.groups[-(-stop // ROWS)])
         sizes = part, range(start, stop), visits, size, lanes, width
         vectors = zeros_of(kind, lanes), zeros_of(kind, span), zeros_of(kind, half)
-        arrays = first, second, memory[:room], memory[room : 2 * room], numbers
+        arrays: Any = first, second, memory[:room], memory[room : 2 * room], numbers
         for tile in range(first_tile, stop_tile):
             body(Job(order, tile, *sizes, *vectors, *arrays), *rest)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from wirelap.projection.backends import Admit
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
-from wirelap.projection.backends.cpu.access import item
+from wirelap.projection.backends.cpu.loads import item
 from wirelap.projection.backends.cpu.memory import Array
 
 

@@ -9,20 +9,22 @@ import numpy as np
 
 from wirelap.configs.training_simulation import SimulationConfig
 from wirelap.data.frame import Frame
-from wirelap.data.simulator.deposits import Deposits, list_deposits, read_deposits
+from wirelap.data.simulator.deposits import DepositFile, Deposits
 from wirelap.data.simulator.drift import drift, splat
 from wirelap.data.simulator.readout import INDUCTION_SPREAD, MARGIN, WAVEFORM_TAGS, Readout
 from wirelap.data.simulator.tracks import check_tracks, moved_at_random, random_tracks
+from wirelap.data.simulator.truth import Truth, truth_in_cells
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
 from wirelap.memory import check_memory
 
-__all__ = ["ANGLE_SUFFIX", "TAGS", "TRUTH", "SimulationConfig", "Simulator"]
+__all__ = ["ANGLE_SUFFIX", "TAGS", "TRUTH", "SimulationConfig", "Simulator", "Truth"]
 
 TRUTH = "deposplat"
 ANGLE_SUFFIX = "_angle"
-TAGS = (*WAVEFORM_TAGS, TRUTH, TRUTH + ANGLE_SUFFIX)
-_BYTES_A_PIXEL = 33  # five tags, three working layers and the dead mask
+_ANGLES = TRUTH + ANGLE_SUFFIX
+TAGS = (*WAVEFORM_TAGS[:-1], TRUTH, _ANGLES, WAVEFORM_TAGS[-1])
+_BYTES_A_PIXEL = 37  # six tags, three working layers and the dead mask
 
 
 class Simulator:
@@ -37,7 +39,8 @@ class Simulator:
         rows, ticks = len(cells.channel_ids), self.config.ticks
         check_memory(rows * ticks * _BYTES_A_PIXEL, f"an event of {rows} channels x {ticks} ticks")
         self._readout = Readout(self.config)
-        self.sets = list_deposits(self.config.deposits) if self.config.deposits else []
+        self._file = DepositFile(self.config.deposits) if self.config.deposits else None
+        self.sets = self._file.sets if self._file else []
         if self.sets:
             self._check_deposits()
         else:
@@ -59,7 +62,7 @@ class Simulator:
     @property
     def tags(self) -> tuple[str, ...]:
         """The tags that an event can have. A deposit file does not tell the angles of tracks."""
-        return TAGS[:-1] if self.sets else TAGS
+        return tuple(tag for tag in TAGS if tag != _ANGLES or not self.sets)
 
     def check_tags(self, names: Sequence[str]) -> None:
         """Refuse a tag that is unknown, or named twice."""
@@ -89,12 +92,19 @@ class Simulator:
         if not isinstance(ident, Integral) or ident < 0:
             raise InputError(f"an event's ident must be an integer from 0 up, not {ident!r}")
         random = self._random(ident, 0)
-        if not self.sets or self.config.deposits is None:
+        if not self.sets or self._file is None:
             return random_tracks(self.cells, self.config, random)
-        deposits = read_deposits(self.config.deposits, self.sets[ident % len(self.sets)])
+        deposits = self._file.read(self.sets[ident % len(self.sets)])
         if self.config.placement == "file":
             return deposits
         return moved_at_random(deposits, self.cells, self.config, random)
+
+    def truth(self, ident: int = 0, rebin: int = 1) -> Truth:
+        """The charge that `deposplat` projects, in the cell view and summed over `rebin` ticks."""
+        if not isinstance(rebin, Integral) or rebin < 1:
+            raise InputError(f"rebin must be a whole number from 1 up, not {rebin!r}")
+        arrivals = drift(self.deposits(ident), self.cells, self.config)
+        return truth_in_cells(arrivals, self.cells, self.config, rebin)
 
     def event(self, ident: int = 0, tags: str | Sequence[str] | None = None) -> Frame:
         """One event, as `(C, T)` for a tag or `(tags, C, T)` for a list; by default all `tags`."""
@@ -108,7 +118,7 @@ class Simulator:
         layers = dict(zip(names, data, strict=True))
 
         waves = [name for name in layers if name in WAVEFORM_TAGS]
-        truth = np.zeros((1 + (TAGS[-1] in names), *shape), np.float32)
+        truth = np.zeros((1 + (_ANGLES in names), *shape), np.float32)
         induced = np.zeros((1, *shape), np.float32)
         for plane in range(3):
             for face in arrivals:
@@ -119,7 +129,7 @@ class Simulator:
                 rows = np.flatnonzero((cells.planes == plane) & ~dead)
                 charge, noise = (induced if plane < 2 else truth)[0], self._random(ident, 2 + plane)
                 self._readout.fill({tag: layers[tag] for tag in waves}, charge, rows, plane, noise)
-        for name, values in zip(TAGS[-2:], truth, strict=False):
+        for name, values in zip((TRUTH, _ANGLES), truth, strict=False):
             if name in layers:
                 layers[name][:] = values[:, MARGIN:-MARGIN]
         return Frame(

@@ -12,7 +12,7 @@ from wirelap.data.simulator.deposits import Deposits
 from wirelap.data.simulator.readout import MARGIN
 from wirelap.geometry import CellMap
 
-_REACH = 3.5  # sigmas; the tails beyond are added to the outermost bins
+REACH = 3.5  # sigmas; the tails beyond are added to the outermost bins
 _BLOCK = 2**18  # (deposit, wire, tick) entries at a time
 _SAMPLES = 1024  # a sigma, in the table of the normal distribution
 _SIGMAS = np.arange(-5 * _SAMPLES, 5 * _SAMPLES + 1) / _SAMPLES
@@ -49,17 +49,22 @@ def drift(deposits: Deposits, cells: CellMap, config: SimulationConfig) -> Itera
         yield Arrivals(int(owner), end)
 
 
-def _shares(
+def share_below(z: NDArray[np.floating]) -> NDArray[np.float32]:
+    """The share of a cloud that lies below `z` sigmas."""
+    z = np.where(abs(z) > REACH, np.copysign(5, z), z)
+    below: NDArray[np.float32] = _NORMAL[((z + 5) * _SAMPLES + 0.5).astype(np.intp)]
+    return below
+
+
+def shares(
     edges: NDArray[np.floating], means: NDArray[np.floating], sigmas: NDArray[np.floating]
 ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """`(n, K)` bins near each of n Gaussians, and its share in each. What misses all is lost."""
-    first = edges.searchsorted(means - _REACH * sigmas, "right") - 1
-    last = edges.searchsorted(means + _REACH * sigmas, "right") - 1
+    first = edges.searchsorted(means - REACH * sigmas, "right") - 1
+    last = edges.searchsorted(means + REACH * sigmas, "right") - 1
     bins = first[:, None] + np.arange((last - first).max() + 2)
     z = (edges.take(bins, mode="clip") - means[:, None]) / np.maximum(sigmas, 1e-9)[:, None]
-    z[z < -_REACH], z[z > _REACH] = -5, 5
-    below = _NORMAL[((z + 5) * _SAMPLES + 0.5).astype(np.intp)]
-    return bins[:, :-1].clip(0, len(edges) - 2), np.diff(below)
+    return bins[:, :-1].clip(0, len(edges) - 2), np.diff(share_below(z))
 
 
 def splat(
@@ -80,14 +85,14 @@ def splat(
     tick_edges = np.arange(-MARGIN, config.ticks + MARGIN + 1) * config.tick
     sigmas = np.hypot(arrivals.deposits.sigmas, (0, spread * strips.pitch))
     sigmas[:, 0] /= config.drift_speed
-    spans = 2 + 2 * _REACH * sigmas.max(axis=0) / (config.tick, strips.pitch)
+    spans = 2 + 2 * REACH * sigmas.max(axis=0) / (config.tick, strips.pitch)
     block = max(1, int(_BLOCK / spans.prod()))
     for start in range(0, len(sigmas), block):
         part = slice(start, start + block)
-        times, electrons, points, _, directions = arrivals.deposits.where(part)
+        times, electrons, points, _, directions, _ = arrivals.deposits.where(part)
         flat = points[:, face.axes]
-        ticks, in_tick = _shares(tick_edges, times, sigmas[part, 0])
-        strip, in_strip = _shares(strips.edges, flat @ strips.direction, sigmas[part, 1])
+        ticks, in_tick = shares(tick_edges, times, sigmas[part, 0])
+        strip, in_strip = shares(strips.edges, flat @ strips.direction, sigmas[part, 1])
         rows = wire_rows[strips.wire_in(strip, (flat @ strips.along)[:, None])]
         pixels = (rows[:, :, None] * out.shape[-1] + ticks[:, None, :]).ravel()
         across = directions[:, face.axes] @ strips.direction

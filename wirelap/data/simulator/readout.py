@@ -6,11 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wirelap.configs.training_simulation import SimulationConfig
+from wirelap.data.simulator.pulses import Waves, keep_pulses
 
 # The cut-offs, in MHz, of the filters that Wire-Cell applies to ProtoDUNE's signals.
 _LOW_CUTS = {"loose_lf": 0.002, "tight_lf": 0.016}
 _HIGH_CUT = 0.12
-WAVEFORM_TAGS = ("raw", *_LOW_CUTS)
+PULSES = "gauss"
+WAVEFORM_TAGS = ("raw", *_LOW_CUTS, PULSES)
+
+# A pulse is where a waveform passes one of these, in standard deviations of its noise.
+_TIGHT, _LOOSE, _COLLECTED, _EDGE = 3.6, 10.0, 5.0, 1.0
+_PAD = 2.5  # µs that are kept before and after it
+_QUIETEST = 20.0  # electrons a µs: the noise that is assumed of a detector with less
 
 # An electron passing an induction plane draws up to this share of its charge onto the plane, and
 # gives it back. The pulse's area is that of a triangle over the two 5 mm gaps either side.
@@ -48,6 +55,8 @@ class Readout:
         for tag, cut in _LOW_CUTS.items():
             high_pass = -np.expm1(-((frequency / cut) ** 2))
             self._filters[tag] = np.array([undo * high_pass, smooth / unipolar], np.complex64)
+        self._filters[PULSES] = np.array([undo, smooth / unipolar], np.complex64)
+        self._tick = config.tick
         self._noise = [enc * np.sqrt(self._length / 2 / np.sum(pulse**2)) for enc in config.noise]
 
     def fill(
@@ -68,5 +77,21 @@ class Readout:
             hit = charge[block].any(axis=1)
             spectrum[hit] += np.fft.rfft(charge[block[hit]], self._length) * self._fields[kind]
             for tag, layer in layers.items():
-                waves = np.fft.irfft(spectrum * self._filters[tag][kind])
+                waves: Waves = np.fft.irfft(spectrum * self._filters[tag][kind])
+                if tag == PULSES:
+                    waves = self._pulses(waves, spectrum, plane)
                 layer[block] = waves[:, MARGIN : MARGIN + self._ticks]
+
+    def _pulses(self, waves: Waves, spectrum: NDArray[np.complex64], plane: int) -> Waves:
+        def significance(tag: str) -> Waves:
+            response = self._filters[tag][int(plane == 2)]
+            noise = 2 * self._noise[plane] * float(np.linalg.norm(response)) / self._length
+            filtered = waves if plane == 2 else np.fft.irfft(spectrum * response)
+            return filtered / np.float32(max(noise, _QUIETEST * self._tick))
+
+        tight, margin = significance("tight_lf"), round(_PAD / self._tick)
+        if plane == 2:
+            return keep_pulses(waves, tight > _COLLECTED, tight > 1, margin, split=False)
+        loose = significance("loose_lf")
+        seeds, within = (tight > _TIGHT) | (loose > _LOOSE), (tight > 0.5) | (loose > _EDGE)
+        return keep_pulses(waves, seeds, within, margin, split=True)

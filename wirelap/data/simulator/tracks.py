@@ -55,8 +55,9 @@ def random_tracks(
     cells: CellMap, config: SimulationConfig, random: np.random.Generator
 ) -> Deposits:
     """Minimum-ionising tracks. Each passes a point in view, and may reach beyond the detector."""
-    tracks = [Deposits(*(np.zeros((0, *shape)) for shape in ((), (), (3,), (2,), (3,))))]
-    for _ in range(config.tracks):
+    none, vectors = np.zeros(0), np.zeros((0, 3))
+    tracks = [Deposits(none, none, vectors, vectors[:, :2], vectors, np.zeros(0, np.int64))]
+    for number in range(config.tracks):
         face, point, time = _random_place(cells, config, random)
         direction = _direction(face, random.random() < config.steep_fraction, random)
         before, after = _diagonal(face) * random.uniform(*_LENGTH, 2)
@@ -70,6 +71,7 @@ def random_tracks(
                 point + steps * direction,
                 np.full((count, 2), _STEP / 2),
                 np.broadcast_to(direction, (count, 3)),
+                np.full(count, number),
             )
         )
     return Deposits(*map(np.concatenate, zip(*tracks, strict=True)))

@@ -1,6 +1,8 @@
+import io
 import math
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import wirelap as wl
 from wirelap.data.simulator import SimulationConfig, Simulator
-from wirelap.data.simulator.deposits import list_deposits, read_deposits
+from wirelap.data.simulator.deposits import DepositFile
 
 CELLS = wl.build("toy")
 QUIET = {"noise": (0.0, 0.0, 0.0), "dead_fraction": 0.0}
@@ -48,7 +50,7 @@ def test_a_deposit_drifts_diffuses_and_decays(tmp_path, face):
 
 
 def test_induction_is_bipolar_and_collection_unipolar(tmp_path):
-    raw, loose, _, truth = from_file(tmp_path, 100, 1e5, [at(0, 1)]).event(0).data
+    raw, loose, _, truth, _ = from_file(tmp_path, 100, 1e5, [at(0, 1)]).event(0).data
     u, _, w = (raw[CELLS.planes == plane].sum(axis=0) for plane in range(3))
     assert abs(u.sum()) < 1e-3 * abs(u).sum()
     assert u.argmax() < u.argmin()
@@ -85,7 +87,7 @@ def test_dead_channels_are_silent_but_keep_their_truth():
 def test_an_event_depends_on_its_ident_alone(ident, ticks):
     simulator = Simulator(CELLS, SimulationConfig(ticks=ticks))
     whole = simulator.event(ident)
-    assert whole.data.shape == (5, 252, ticks) and np.isfinite(whole.data).all()
+    assert whole.data.shape == (6, 252, ticks) and np.isfinite(whole.data).all()
     assert not np.array_equal(simulator.event(ident + 1).data, whole.data)
     np.testing.assert_array_equal(simulator.event(ident, "tight_lf").data, whole.data[2])
 
@@ -130,11 +132,12 @@ def test_tracks_in_time_light_their_own_cells():
 def test_deposits_read_either_way_round_without_their_ancestors(tmp_path, count, turned):
     data = np.arange(count * 7.0).reshape(count, 7) * [1, -1, 1, 1, 1, 1, 1]
     info = np.zeros((count, 4), np.int32)
-    info[1, 2] = 1
+    info[:, 0], info[1, 2] = 10 + np.arange(count), 1
     arrays = {"depo_data_3": data, "depo_info_3": info}
     np.savez(tmp_path / "d.npz", **{k: v.T if turned else v for k, v in arrays.items()})
-    assert list_deposits(tmp_path / "d.npz") == [3]
-    deposits, kept = read_deposits(tmp_path / "d.npz", 3), np.delete(data, 1, axis=0)
+    file = DepositFile(tmp_path / "d.npz")
+    deposits, kept = file.read(3), np.delete(data, 1, axis=0)
+    assert file.sets == [3] and deposits.tracks.tolist() == [10, *range(12, 10 + count)]
     np.testing.assert_allclose(deposits.times, kept[:, 0] / 1000)
     np.testing.assert_array_equal(deposits.electrons, -kept[:, 1])
     np.testing.assert_array_equal(deposits.points, kept[:, 2:5])
@@ -166,7 +169,8 @@ def test_damaged_deposits_read_or_are_refused(tmp_path):
         damaged[random.integers(len(whole)) :][:1] = random.integers(256)
         damaged.tofile(path)
         try:
-            assert read_deposits(path, list_deposits(path)[0]).electrons.sum() == 9
+            file = DepositFile(path)
+            assert file.read(file.sets[0]).electrons.sum() == 9
         except wl.InputError as error:
             assert "d.npz" in str(error)
             refused += 1
@@ -179,7 +183,7 @@ def test_a_damaged_header_of_deposits_is_refused(tmp_path, header):
     np.savez(path, depo_data_0=np.ones((900, 7)))
     path.write_bytes(path.read_bytes().replace(b"(900, 7), }     ", header.ljust(15) + b"}"))
     with pytest.raises(wl.InputError, match=r"d\.npz: .*(damaged|limit)"):
-        read_deposits(path, 0)
+        DepositFile(path).read(0)
 
 
 def test_tracks_that_would_not_fit_in_memory_are_refused(monkeypatch):
@@ -201,8 +205,37 @@ def test_held_out_events_share_no_deposits(tmp_path):
         assert tuple(part.sets for part in Simulator(CELLS, config).split(0.2)) == expected
 
 
-def test_real_deposits_can_be_moved_into_view(real_file):
-    config = SimulationConfig(deposits=real_file("depos/muon-depos.npz"), placement="random")
+def write_tar(path, arrays):
+    with tarfile.open(path, "w:" + path.suffix[1:].replace("tar", "")) as archive:
+        for name, array in arrays:
+            np.save(stored := io.BytesIO(), array)
+            member = tarfile.TarInfo(f"{name}.npy")
+            member.size = stored.tell()
+            archive.addfile(member, io.BytesIO(stored.getvalue()))
+
+
+@pytest.mark.parametrize("name", ["d.tar", "d.tar.gz", "d.tar.bz2", "d.tar.xz"])
+def test_deposits_in_a_tar_are_those_of_an_npz(tmp_path, name):
+    random = np.random.default_rng(0)
+    arrays = {f"depo_data_{n}": random.random((9, 7)) for n in (4, 0)}
+    arrays["depo_info_4"] = random.integers(2, size=(9, 4))
+    np.savez(tmp_path / "d.npz", **arrays)
+    write_tar(tmp_path / name, [(f"./{key}", array) for key, array in arrays.items()])
+    tar, npz = DepositFile(tmp_path / name), DepositFile(tmp_path / "d.npz")
+    assert tar.sets == npz.sets == [0, 4]
+    np.testing.assert_equal([tar.read(4), tar.read(0)], [npz.read(4), npz.read(0)])
+
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:900])
+    with pytest.raises(wl.InputError, match=r"d\.tar.*truncated"):
+        DepositFile(tmp_path / name)
+    write_tar(tmp_path / name, [("depo_data_0", np.ones((2, 7)))] * 2)
+    with pytest.raises(wl.InputError, match="depo_data_0 occurs twice"):
+        DepositFile(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["muon-depos.npz", "genie-depos.tar.bz2"])
+def test_real_deposits_can_be_moved_into_view(real_file, name):
+    config = SimulationConfig(deposits=real_file(f"depos/{name}"), placement="random")
     truth = Simulator(CELLS, config).event(0, "deposplat").data
     u, v, w = (truth[CELLS.planes == plane].sum() for plane in range(3))
     assert w > 1e5 and u == pytest.approx(w, rel=0.05) and v == pytest.approx(w, rel=0.05)

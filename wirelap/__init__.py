@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wirelap.geometry import CellMap, Detector, build, load
     from wirelap.imaging.fit import check
     from wirelap.imaging.hits import match_hits
+    from wirelap.imaging.imager import Image, Imager
     from wirelap.models.runs import load_run
     from wirelap.projection import ActiveCells, PersistentIndex, Projector, portable, step
     from wirelap.projection.cellwise import NotFusedWarning
@@ -26,6 +27,8 @@ __all__ = [
     "Detector",
     "DetectorConfig",
     "Frame",
+    "Image",
+    "Imager",
     "InputError",
     "NotFusedWarning",
     "PersistentIndex",
@@ -52,6 +55,7 @@ _MODULES = {
     "geometry": ("CellMap", "Detector", "build", "load"),
     "imaging.fit": ("check",),
     "imaging.hits": ("match_hits",),
+    "imaging.imager": ("Image", "Imager"),
     "models.runs": ("load_run",),
     "projection": ("ActiveCells", "PersistentIndex", "Projector", "portable", "step"),
     "projection.cellwise": ("NotFusedWarning",),

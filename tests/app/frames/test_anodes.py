@@ -50,11 +50,11 @@ def test_project_writes_each_anode_as_its_own_map_would(detector, maps, cli):
 
 
 def test_image_joins_the_anodes_in_one_coordinate_system(detector, maps, cli):
-    assert cli("image", detector, "in.tar.gz", "-o", "out.h5").returncode == 0
+    assert cli("image", detector, "in.tar.gz", "-o", "out.h5", "--keep-ghosts").returncode == 0
     parts = []
     for cells in maps[1].values():
         cells.save("map.h5")
-        cli("image", "map.h5", "in.tar.gz", "-o", "alone.h5")
+        cli("image", "map.h5", "in.tar.gz", "-o", "alone.h5", "--keep-ghosts")
         with h5py.File("alone.h5") as file:
             parts.append(file["2/points"][:])
     with h5py.File("out.h5") as file:

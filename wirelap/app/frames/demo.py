@@ -1,22 +1,22 @@
-"""`wirelap demo`: from wires to cells and back, on a full anode."""
+"""`wirelap demo`: from wires to cells and back on a full anode, and then to the charge in 3D."""
 
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import TypeVar
 
-import numpy as np
 import torch
 
 from wirelap.app.devices import choose_device
-from wirelap.app.plots.frames import demo_figure, save
+from wirelap.app.plots.frames import save
+from wirelap.app.plots.image import demo_figure
 from wirelap.app.terminal import printable
 from wirelap.data.simulator import SimulationConfig, Simulator
 from wirelap.geometry import build
+from wirelap.imaging.imager import Imager
 from wirelap.projection import Projector
 
-_EVENT = SimulationConfig(seed=3, ticks=600, tracks=6, dead_fraction=0, steep_fraction=0)
-_THRESHOLD = 3.0  # standard deviations of a plane's noise
+_EVENT = SimulationConfig(seed=3, ticks=600, tracks=24, dead_fraction=0, steep_fraction=0)
 _Result = TypeVar("_Result")
 
 
@@ -43,22 +43,21 @@ def run_demo(folder: Path, device_name: str) -> None:
     cells = step("build the map", lambda: build("protodune-hd"))
     projector = step("plan the projector", lambda: Projector(cells).to(device))
     simulator = Simulator(cells, _EVENT)
-    frame = step(f"simulate {_EVENT.tracks} tracks", lambda: simulator.event(tags="tight_lf"))
+    frame = step(f"simulate {_EVENT.tracks} tracks", lambda: simulator.event(tags="gauss"))
 
-    # Tracks are sparse, so the median size of a plane's samples is 0.6745 of its noise.
-    noise = [np.median(np.abs(frame.data[cells.planes == k])) / 0.6745 for k in range(3)]
-    above = frame.data > _THRESHOLD * np.array(noise)[cells.planes, None]
-    hits = torch.from_numpy(above).to(device)
+    hits = torch.from_numpy(frame.data > 0).to(device)
     active = step("to the cells: the lit pairs", lambda: projector.active(hits), again=True)
-    _, mp3 = step("there and back: hits", lambda: projector.coincidence(hits), again=True)
+    step("there and back: hits", lambda: projector.coincidence(hits), again=True)
     dense = torch.rand(hits.shape, device=device)
     step("there and back: dense float32", lambda: projector.coincidence(dense, "sum"), again=True)
+    imager = step("plan the imager", lambda: Imager(cells).to(device))
+    image = step("solve for the charge in 3D", lambda: imager(frame), again=True)
 
     channels, ticks = hits.shape
     print(
         f"{channels:,} channels x {ticks} ticks are {4e-6 * channels * ticks:.0f} MB. As "
         f"{len(cells):,} cells they would be {4e-9 * len(cells) * ticks:.1f} GB, never written."
     )
-    on_host = (tensor.cpu().numpy() for tensor in (mp3, active.cell, active.tick))
-    save(demo_figure(cells, above, *on_host), folder / "demo.png")
+    print(f"The image has {len(image):,} points, and {image.explained[2]:.1%} of the charge on W.")
+    save(demo_figure(cells, frame.data > 0, active, image, imager.rebin), folder / "demo.png")
     print(printable(f"The picture is {folder / 'demo.png'}"))

@@ -1,0 +1,1 @@
+"""The charge solver behind `Imager`. `window.py` gives the method in outline."""

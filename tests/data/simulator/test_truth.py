@@ -42,7 +42,7 @@ def test_truth_is_where_the_electrons_of_a_cloud_land(seed, tmp_path):
     sigma = 0.4 * face.planes[2].pitch
     truth = from_rows(tmp_path, cells, [centre], sigma, 5).truth(0, rebin=64)
     rows = cells.rows_at(0, random.normal(centre, sigma, (50_000, 3)))
-    landed = [(rows.T == triple).all(axis=1).mean() for triple in cells.cells_chans.T[truth.cell]]
+    landed = [(triple == rows.T).all(axis=1).mean() for triple in cells.cells_chans.T[truth.cell]]
     np.testing.assert_allclose(truth.electrons / 1000, landed, atol=0.04)
     assert sum(landed) > 0.95 * (rows[0] >= 0).mean() and set(truth.track) == {5}
 

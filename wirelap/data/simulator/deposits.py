@@ -29,7 +29,8 @@ class Deposits(NamedTuple):
     tracks: NDArray[np.int64]  # (n,) the track's number; -1 where it is unknown
 
     def where(self, chosen: NDArray[np.bool_] | slice) -> "Deposits":
-        return self._make(values[chosen] for values in self)
+        parts: list[Any] = [values[chosen] for values in self]
+        return Deposits(*parts)
 
 
 def _name(member: str) -> str | None:
@@ -41,7 +42,7 @@ def _name(member: str) -> str | None:
 class DepositFile:
     """The sets of deposits in a tar, zip or npz archive.
 
-    A tar is read once and kept in memory, since going back in a compressed one means starting again.
+    A tar is read once and kept in memory: going back in a compressed one means starting again.
 
     Attributes:
         sets: the number n of each `depo_data_<n>`.

@@ -20,7 +20,11 @@ from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments,
 from wirelap.projection.backends.cpu.codegen import run_steps
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
-from wirelap.projection.backends.cpu.coincidence.winners import coincidence_gradient, winning_rows
+from wirelap.projection.backends.cpu.coincidence.winners import (
+    coincidence_gradient,
+    fill_noting,
+    winning_rows,
+)
 from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.plan import Plan
@@ -44,15 +48,22 @@ __all__ = [
 ]
 
 
-def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
-    return winning_rows(plan, frame) if winners else extreme_values(plan, frame)
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
+    return (winning_rows if winners else extreme_values)(plan, frame, combine == "sum")
 
 
-def mp2_and_mp3(plan: Plan, frame: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """`mp2` and `mp3` of an amax or a sum, both written while their tile is in the cache."""
+def mp2_and_mp3(
+    plan: Plan, frame: Tensor, reduce: str, combine: str = "prod", runs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Both are written while their tile is in the cache."""
     mp2, first = fresh(frame, plan.size, frame.dtype)
     mp3, second = fresh(frame, plan.size, frame.dtype)
-    (fill_extremes if reduce == "amax" else fill_sums)(plan, frame, first, second)
+    if runs is not None:
+        fill_noting(plan, frame, first, second, runs)
+    elif reduce == "amax":
+        fill_extremes(plan, frame, first, second, combine == "sum")
+    else:
+        fill_sums(plan, frame, first, second)
     return mp2, mp3
 
 

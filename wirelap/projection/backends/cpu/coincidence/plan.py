@@ -38,7 +38,7 @@ _VISIT = np.dtype([(name, np.int32) for name in _FIELDS.split()])
 class Order(NamedTuple):
     visits: Array  # records with the fields above
     bundles: Array  # (bundles, 1 + width), flat
-    occupied: Array  # for each row, whether it has cells
+    firsts: Array  # for each row, the first bundle in which it has a run; or -1 if it has no cells
     groups: Array  # the first visit of each group of ROWS rows, and the end
     width: int
 
@@ -140,9 +140,9 @@ def _bundled(index: Array, size: int) -> list[_Bundles] | None:
 
 
 @kernel
-def _describe(visits: Array, bundles: Array, occupied: Array, blank: int) -> None:
-    """Work out each visit's later fields from its first three, and mark the rows with cells."""
-    size = len(occupied)
+def _describe(visits: Array, bundles: Array, firsts: Array, blank: int) -> None:
+    """Work out each visit's later fields from its first three, and fill in `firsts`."""
+    size = len(firsts)
     for visit in visits:
         least, most, lowest, highest = size, 0, size, 0
         rises = falls = True
@@ -155,7 +155,8 @@ def _describe(visits: Array, bundles: Array, occupied: Array, blank: int) -> Non
                 if bundles[bundle, 1 + member] != blank:
                     low, extra = rows_of(bundles[bundle, 1 + member], size)
                     lowest, highest = min(lowest, low), max(highest, low + extra)
-                    occupied[visit.row + member] = True
+                    if firsts[visit.row + member] < 0:
+                        firsts[visit.row + member] = bundle
         visit.least_kept, visit.most_kept = least, most
         visit.least_moving, visit.most_moving = lowest, highest
         visit.heading = 1 if rises else -1 if falls else 0
@@ -163,13 +164,13 @@ def _describe(visits: Array, bundles: Array, occupied: Array, blank: int) -> Non
 
 def _arranged(size: int, bundles: Array, starts: Array, rows: Array, turns: Array) -> Order:
     """Describe the visits that begin at the bundles `starts`, and sort each group's by `turns`."""
-    visits, occupied = np.empty(len(starts), _VISIT), np.zeros(size, bool)
+    visits, firsts = np.empty(len(starts), _VISIT), np.full(size, -1, np.int32)
     visits["row"], visits["start"] = rows, starts
     visits["stop"] = np.append(starts[1:], len(bundles))
-    _describe(visits, bundles, occupied, _blank(size))
+    _describe(visits, bundles, firsts, _blank(size))
     visits = visits[np.lexsort((turns, rows // ROWS))]
     groups = np.searchsorted(visits["row"] // ROWS, np.arange(-(-size // ROWS) + 1))
-    return Order(visits, bundles.ravel(), occupied, groups, bundles.shape[1] - 1)
+    return Order(visits, bundles.ravel(), firsts, groups, bundles.shape[1] - 1)
 
 
 def in_order(plan: Plan) -> Order:

@@ -10,12 +10,12 @@ from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, Table
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
 from wirelap.projection.backends.cpu.memory import Array, Flat, View
-from wirelap.projection.backends.cpu.simd import Lanes, anywhere, plus, times, where
+from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, plus, times, where
 from wirelap.projection.backends.cpu.tiles import Rows, copy_in, copy_out, locate
 from wirelap.projection.backends.runs import LONGEST
 
 # What a tile holds, and so how much care its products need.
-NONNEGATIVE, SIGNED, NONFINITE = range(3)
+PLAIN, SIGNED, NONFINITE = range(3)
 # How rows, and products, are joined.
 SUM, GREATEST, LEAST = range(3)
 
@@ -38,6 +38,12 @@ def write_tile(view: View, first: int, tile: Array, rows: range, job: Job) -> No
 
 
 @helper
+def combined(x: Lanes, y: Lanes, job: Job) -> Lanes:
+    """The product of two rows of a cell. Where the job `adds`, "product" means their sum."""
+    return plus(x, y) if job.adds else times(x, y)
+
+
+@helper
 def joined(join: int, x: Lanes, y: Lanes) -> Lanes:
     """An extreme ignores a NaN in `x`."""
     if join == SUM:
@@ -47,7 +53,7 @@ def joined(join: int, x: Lanes, y: Lanes) -> Lanes:
 
 @helper
 def set_blank(windows: Array, value: Lanes, job: Job) -> None:
-    """The blank window's products must change no total: 0 if that cannot win, or else NaN."""
+    """The blank window's products must change no total: 0 or -inf where that cannot win, or NaN."""
     store(windows, (LONGEST * job.size - 1) * job.lanes, value)
 
 
@@ -61,7 +67,7 @@ def fill_windows(windows: Array, tile: Array, join: int, job: Job) -> None:
         for extra in range(1, LONGEST):
             window = joined(join, load(tile, min(row + extra, size - 1) * lanes, zero), window)
             store(windows, (extra * size + row) * lanes, window)
-    set_blank(windows, zero, job)
+    set_blank(windows, filled(zero, -np.inf) if job.adds else zero, job)
 
 
 @helper
@@ -70,28 +76,30 @@ def fill_table(table: Table, frame: View, join: int, job: Job) -> None:
     table.before[0] = count = 0
     for row in range(job.size):
         table.nonzero[count] = row
-        count += anywhere(load(table.windows, row * job.lanes, job.zero) != job.zero)
+        # In a sum, a row of zeros counts like any other.
+        count += job.adds or anywhere(load(table.windows, row * job.lanes, job.zero) != job.zero)
         table.before[row + 1] = count
     fill_windows(table.windows, table.windows, join, job)
 
 
 @helper
 def kind_of(table: Table, job: Job) -> int:
-    """NONNEGATIVE, SIGNED or NONFINITE."""
+    """NONFINITE, SIGNED or else PLAIN. A sum needs no care for a negative value, even -inf."""
     least = spoilt = zero = job.zero
     for row in range(job.size):
         x = load(table.windows, row * job.lanes, zero)
+        x = joined(GREATEST, zero, x) if job.adds else x
         least, spoilt = where(x < least, x, least), spoilt + (x - x)
     if anywhere(spoilt != zero):
         return NONFINITE
-    return SIGNED if anywhere(least < zero) else NONNEGATIVE
+    return SIGNED if anywhere(least < zero) else PLAIN
 
 
 @helper
 def scale_totals(job: Job) -> None:
-    """Multiply `top` by the tile, which makes mp3 of mp2. A row with no cells keeps its 0, even
-    against a NaN."""
+    """Combine `top` with the tile, to make mp3. A row with no cells keeps its 0, NaN or not."""
     for row in job.rows:
-        if job.order.occupied[row]:
-            at, zero = row * job.lanes, job.zero
-            store(job.top, at, times(load(job.first.windows, at, zero), load(job.top, at, zero)))
+        if job.order.firsts[row] >= 0:
+            at = row * job.lanes
+            own = load(job.first.windows, at, job.zero)
+            store(job.top, at, combined(own, load(job.top, at, job.zero), job))

@@ -42,6 +42,7 @@ class Job(NamedTuple):
     size: int  # all the rows of the frame
     lanes: int
     width: int  # the rows in a bundle
+    adds: bool  # whether a cell's two rows are added, for `combine="sum"`, and not multiplied
     zero: Lanes  # a row of the tile
     zeros: Lanes  # the rows of a bundle, side by side
     half: Lanes  # as much of those as the registers can hold twice
@@ -75,32 +76,34 @@ def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
 
 
 @cache
-def _kernel(body: Any, lanes: int, width: int, kind: Any, numbered: bool) -> Any:
+def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: bool) -> Any:
     # Winners take as many registers again as the totals do.
     half = lanes * width // (2 if width > 1 or (numbered and lanes > 8) else 1)
     span = lanes * width
 
     def loop(task: Any, memory: Array, counts: Array, numbers: Array, plan: Any, rest: Any) -> None:
         (part, start, stop, first_tile, stop_tile), order = task, Order(*plan)
-        room, size = len(memory) // (2 * LONGEST + 2), len(order.occupied)
+        room, size = len(memory) // (2 * LONGEST + 2), len(order.firsts)
         first = Table(memory[2 * room : (2 + LONGEST) * room], counts[0], counts[1])
         second = Table(memory[(2 + LONGEST) * room :], counts[2], counts[3])
         visits = range(order.groups[-(-start // ROWS)], order.groups[-(-stop // ROWS)])
-        sizes = part, range(start, stop), visits, size, lanes, width
+        sizes = part, range(start, stop), visits, size, lanes, width, adds
         vectors = zeros_of(kind, lanes), zeros_of(kind, span), zeros_of(kind, half)
         arrays: Any = first, second, memory[:room], memory[room : 2 * room], numbers
         for tile in range(first_tile, stop_tile):
             body(Job(order, tile, *sizes, *vectors, *arrays), *rest)
 
     loop.__name__ = body.__name__.strip("_")
-    return kernel(loop, lanes, width, kind, numbered, module=body.__module__)
+    return kernel(loop, lanes, width, kind, adds, numbered, module=body.__module__)
 
 
-def each_tile(body: Any, order: Order, frame: Tensor, *rest: Any, numbered: bool = False) -> None:
+def each_tile(
+    body: Any, order: Order, frame: Tensor, *rest: Any, adds: bool = False, numbered: bool = False
+) -> None:
     """Call the helper `body(job, flat(frame), *rest)` for every tile of the frame."""
     (lanes, tasks, count), kind = split_rows(order, frame), NUMPY[frame.dtype]
-    function, queue = _kernel(body, lanes, order.width, kind, numbered), deque(tasks)
-    size, rest = len(order.occupied), (flat(frame), *rest)
+    function, queue = _kernel(body, lanes, order.width, kind, adds, numbered), deque(tasks)
+    size, rest = len(order.firsts), (flat(frame), *rest)
     room = (size + order.width) * lanes  # The last bundle may reach past the last row.
 
     def work(_: int) -> None:

@@ -29,7 +29,7 @@ def _products(kept: Array, windows: Array, bundle: int, first: int, like: Lanes,
     """The kept row times the windows of a bundle's rows, from its `first`, to fill `like`."""
     numbers, at = job.order.bundles, bundle * (1 + job.width)
     x = simd.repeated(load(kept, item(numbers, at) * job.lanes, job.zero), like)
-    return simd.times(x, load_rows(windows, numbers, at + 1 + first, job.zero, like))
+    return tables.combined(x, load_rows(windows, numbers, at + 1 + first, job.zero, like), job)
 
 
 @helper
@@ -84,7 +84,7 @@ def _list_visits(listed: Array, order: Order, visits: range, kept: Table, moving
 
 @helper
 def walk(won: Array | None, join: int, kept: Table, moving: Table, job: Job) -> None:
-    """Into `top`: the sum of finite products, or the greatest of those that are not negative."""
+    """Into `top`: the sum of finite products, or the greatest product in a PLAIN tile."""
     lanes, zeros, sparse = job.lanes, job.zeros, _is_sparse(kept) or _is_sparse(moving)
     # A sum in one register would wait for each addition, so two take turns.
     alternates = join == SUM and job.width * lanes <= 8
@@ -100,9 +100,10 @@ def walk(won: Array | None, join: int, kept: Table, moving: Table, job: Job) -> 
                 winner = load(won, row * lanes, zeros)
             for bundle in range(start, stop):
                 product = _products(kept.windows, moving.windows, bundle, 0, zeros, job)
-                if won is not None:
-                    winner = where(product > total, filled(winner, bundle), winner)
-                total = simd.plus(product, total) if join == SUM else higher(product, total)
+                if won is not None:  # A shared comparison would make the total wait for it.
+                    winner = where(simd.opaque(product) > total, filled(winner, bundle), winner)
+                by_bits = join == GREATEST and not job.adds
+                total = higher(product, total) if by_bits else joined(join, product, total)
                 if alternates:
                     total, spare = spare, total
             store(job.top, row * lanes, simd.plus(spare, total) if alternates else total)
@@ -175,7 +176,7 @@ def walk_cells(totals: Array, won: Any, join: int, kept: Table, moving: Table, j
                 x = load(kept.windows, item(numbers, first) * lanes, zero)
                 extra, lowest = divmod(item(numbers, first + 1 + member), size)
                 for row in range(lowest, lowest + extra + 1 if lowest + extra < size else 0):
-                    product = x * load(moving.windows, row * lanes, zero)
+                    product = tables.combined(x, load(moving.windows, row * lanes, zero), job)
                     if join == SUM:
                         total = total + product
                         continue

@@ -2,6 +2,10 @@
 
 The walk records only the winning run, whose few cells are then tried again. Of tied cells the first
 must win, so the runs are walked singly and in the order of their cells, not in bundles.
+
+For products, forward takes the quicker walk, and backward walks again for the winners. For sums,
+one walk in bundles does both, and takes half the time: forward notes each winning bundle in an int32
+frame. The gradient may then go to a tied cell that is not the first, but always to the same one.
 """
 
 from typing import Any, NamedTuple
@@ -11,14 +15,16 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper
+from wirelap.projection.backends.cpu import simd
+from wirelap.projection.backends.cpu.coincidence import tables
 from wirelap.projection.backends.cpu.coincidence.extremes import find_extremes
-from wirelap.projection.backends.cpu.coincidence.plan import in_order, rows_of
+from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order, quickest, rows_of
 from wirelap.projection.backends.cpu.coincidence.tables import read_tile, write_tile
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
 from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, store
 from wirelap.projection.backends.cpu.memory import Array, View, flat, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where
-from wirelap.projection.backends.runs import LONGEST, Runs, runs_of
+from wirelap.projection.backends.runs import LONGEST, runs_of
 from wirelap.projection.plan import Plan
 
 
@@ -30,80 +36,132 @@ class Winners(NamedTuple):
 
 
 @helper
-def _name_cell(out: Winners, at: int, run: int, best: Lanes, runs: Runs, job: Job) -> None:
-    """Record the first cell of a run whose product is `best`, in as many lanes as that has."""
+def _name_cell(out: Winners, at: int, bundle: int, sign: Lanes, falls: Array, job: Job) -> None:
+    """Record the first cell of a run with the greatest `sign * product`, in the lanes of `sign`.
+
+    `at` is the place in the tile. `falls` is `Runs.descending`, and is read only for single runs.
+    """
     tile, lanes, lane = job.first.windows, job.lanes, at & (job.lanes - 1)
-    kept, window = item(job.order.bundles, 2 * run), item(job.order.bundles, 2 * run + 1)
+    first, member = bundle * (1 + job.width), at // lanes & (job.width - 1)
+    kept, window = item(job.order.bundles, first), item(job.order.bundles, first + 1 + member)
     lowest, extra = rows_of(window, job.size)
-    x, found = load(tile, kept * lanes + lane, best), filled(load(out.kept, at, best), lowest)
+    x, best = sign * load(tile, kept * lanes + lane, sign), simd.key_of(filled(sign, -np.inf))
+    found, descending = load(out.kept, at, sign), job.width == 1 and item(falls, bundle) > 0
     for later in range(LONGEST):  # from the last cell to the first, which so has the last word
         cell = max(extra - later, 0)
-        moving = lowest + (extra - cell if item(runs.descending, run) else cell)
-        product = x * load(tile, moving * lanes + lane, best)
-        found = where((product == best) | (product != product), filled(found, moving), found)
+        moving = lowest + (extra - cell if descending else cell)
+        key = simd.key_of(tables.combined(x, load(tile, moving * lanes + lane, sign), job))
+        best, found = simd.merge(best, key), where(key < best, found, filled(found, moving))
     store(out.kept, at, filled(found, kept))
     store(out.moving, at, found)
 
 
 @helper
-def _name_cells(out: Winners, row: int, best: Array, runs: Runs, job: Job) -> None:
-    """Replace a row's winning runs by their cells. `best` has the winning products."""
-    at, first = row * job.lanes, item(runs.starts, row)
+def _name_cells(out: Winners, row: int, sign: int, falls: Array, job: Job) -> None:
+    """Replace a row's winning runs by their cells. `sign` is -1 for the least product."""
+    at, first, one = row * job.lanes, item(job.order.firsts, row), load(job.top, 0, 1)
     won, each = load(out.kept, at, job.zero), on_stack(np.int32, 64)
     store(each, 0, won)
     # In a sparse frame most products tie at 0, so most columns keep the first run. Do all lanes as
     # if they had, and then mend the others one by one.
-    _name_cell(out, at, first, load(best, at, job.zero), runs, job)
+    _name_cell(out, at, first, filled(job.zero, sign), falls, job)
     others = job.lanes if anywhere(won != filled(won, first)) else 0
     for lane in range(others):
         prefetch(job.order.bundles, 2 * item(each, lane))
-        prefetch(runs.descending, item(each, lane))
+        prefetch(falls, item(each, lane))
     for lane in range(others):
         if item(each, lane) != first:
-            _name_cell(out, at + lane, item(each, lane), load(best, at + lane, 1), runs, job)
+            _name_cell(out, at + lane, item(each, lane), filled(one, sign), falls, job)
 
 
 @helper
-def _find_winners(job: Job, frame: View, runs: Runs) -> tuple[Winners, Winners]:
-    """The winners of `mp2` and of `mp3`, in the job's `numbers`. A row with no cells has -1."""
+def _find_runs(job: Job, frame: View) -> tuple[Winners, Winners]:
+    """`find_extremes`, with the winning bundles of `top` and of `bottom` in two `kept` tiles."""
     high, low = Winners(job.numbers[0], job.numbers[1]), Winners(job.numbers[2], job.numbers[3])
-    zero, nowhere = job.zero, filled(load(high.kept, 0, job.zero), -1)
-    for row in job.rows:
+    for row in job.rows:  # A row's first wins unless it is beaten.
         for won in (high.kept, low.kept):
-            store(won, row * job.lanes, filled(nowhere, runs.starts[row]))
+            store(won, row * job.lanes, filled(load(won, 0, job.zero), job.order.firsts[row]))
     find_extremes(job, frame, high.kept, low.kept)
+    return high, low
+
+
+@helper
+def _find_winners(job: Job, frame: View, falls: Array) -> tuple[Winners, Winners]:
+    """The winners of `mp2` and of `mp3`, in the job's `numbers`. A row with no cells has -1."""
+    (high, low), zero = _find_runs(job, frame), job.zero
     for row in job.rows:
         at = row * job.lanes
-        if not job.order.occupied[row]:
+        if job.order.firsts[row] < 0:
             for tile in job.numbers:
-                store(tile, at, nowhere)
+                store(tile, at, filled(load(tile, 0, zero), -1))
             continue
         negative = load(job.first.windows, at, zero) < zero
-        for side in range(1 + anywhere(negative)):
-            _name_cells(low if side else high, row, job.bottom if side else job.top, runs, job)
+        for side in range(2 if not job.adds and anywhere(negative) else 1):
+            _name_cells(low if side else high, row, -1 if side else 1, falls, job)
         for top, bottom in ((high.kept, low.kept), (high.moving, low.moving)):
             store(bottom, at, where(negative, load(bottom, at, zero), load(top, at, zero)))
     return high, low
 
 
 @helper
-def _write_winners(job: Job, frame: View, runs: Runs, out: View) -> None:
-    _find_winners(job, frame, runs)
-    for i in range(4):
+def _write_winners(job: Job, frame: View, falls: Array, out: View) -> None:
+    _find_winners(job, frame, falls)
+    for i in range(2 if job.adds else 4):
         write_tile(out, i * job.size, job.numbers[i], job.rows, job)
 
 
-def winning_rows(plan: Plan, frame: Tensor) -> Tensor:
+def winning_rows(plan: Plan, frame: Tensor, adds: bool) -> Tensor:
     """`pair_extremes` with `winners`."""
-    (out, view), runs = fresh(frame, 4 * plan.size, torch.int32), plan.derived(runs_of)
-    each_tile(_write_winners, plan.derived(in_order), frame, runs, view, numbered=True)
+    out, view = fresh(frame, plan.size * (2 if adds else 4), torch.int32)
+    order, falls = plan.derived(in_order), plan.derived(runs_of).descending
+    each_tile(_write_winners, order, frame, falls, view, adds=adds, numbered=True)
     return out
 
 
 @helper
-def _gradient(job: Job, frame: View, runs: Runs, grads: Any, used: Any, out: View) -> None:
+def _note_winners(job: Job, frame: View, mp2: View, mp3: View, noted: View) -> None:
+    high, _ = _find_runs(job, frame)
+    write_tile(noted, 0, high.kept, job.rows, job)
+    write_tile(mp2, 0, job.top, job.rows, job)
+    tables.scale_totals(job)
+    write_tile(mp3, 0, job.top, job.rows, job)
+
+
+def fill_noting(plan: Plan, frame: Tensor, mp2: View, mp3: View, noted: Tensor) -> None:
+    """Write both results of an amax of sums, and the winning bundles for its gradient."""
+    order = plan.derived(quickest)
+    each_tile(_note_winners, order, frame, mp2, mp3, flat(noted), adds=True, numbered=True)
+
+
+@helper
+def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, grad: View) -> None:
+    """Add each element of `grad` to both rows of its winner. Skip zeros, as after a relu."""
+    won, totals, given = Winners(job.numbers[0], job.numbers[1]), job.top, job.bottom
+    lanes, places, one = job.lanes, on_stack(np.int64, 64), filled(load(given, 0, 1), 1)
+    read_tile(job.first.windows, frame, job)
+    read_tile(given, grad, job)
+    read_tile(won.kept, noted, job)
+    for row in range(job.size):
+        store(totals, row * lanes, job.zero)
+    for row in job.rows:
+        count = 0
+        for at in range(row * lanes, (row + 1) * lanes if job.order.firsts[row] >= 0 else 0):
+            prefetch(job.order.bundles, (1 + job.width) * item(won.kept, at))
+            places[count] = at
+            count += item(given, at) != 0
+        for at in places[:count]:
+            _name_cell(won, at, item(won.kept, at), one, falls, job)
+        for at in places[:count]:
+            for rows in won:
+                to = item(rows, at) * lanes + at - row * lanes
+                store(totals, to, load(totals, to, 1) + load(given, at, 1))
+    write_tile(out, job.part * job.size, totals, range(job.size), job)
+
+
+@helper
+def _gradient(job: Job, frame: View, out: View, falls: Array, grads: Any, used: Any) -> None:
     """`used` is the range of the results, 0 for `mp2` and 1 for `mp3`, that have `grads`."""
-    winners, lanes = _find_winners(job, frame, runs), job.lanes
+    winners, lanes = _find_winners(job, frame, falls), job.lanes
     tile, totals, given = job.first.windows, job.top, job.bottom  # The extremes are done with.
     for row in range(job.size):
         store(totals, row * lanes, job.zero)
@@ -111,7 +169,7 @@ def _gradient(job: Job, frame: View, runs: Runs, grads: Any, used: Any, out: Vie
         read_tile(given, grads[result], job)
         kept, moving = winners[result]
         for row in job.rows:
-            for lane in range(lanes if job.order.occupied[row] else 0):
+            for lane in range(lanes if job.order.firsts[row] >= 0 else 0):
                 at = row * lanes + lane
                 a, b = item(kept, at) * lanes + lane, item(moving, at) * lanes + lane
                 grad, x, y = load(given, at, 1), load(tile, a, 1), load(tile, b, 1)
@@ -123,21 +181,32 @@ def _gradient(job: Job, frame: View, runs: Runs, grads: Any, used: Any, out: Vie
     write_tile(out, job.part * job.size, totals, range(job.size), job)
 
 
+def _routed(body: Any, plan: Plan, order: Order, frame: Tensor, *rest: Any) -> Tensor:
+    """Run a gradient. A winner may lie in any row, so each range of rows has a frame of its own."""
+    _, tasks, _ = split_rows(order, frame)
+    parts = len({task.part for task in tasks})
+    falls = plan.derived(runs_of).descending if order.width == 1 else np.empty(0, np.uint8)
+    out, view = fresh(frame, parts * plan.size, frame.dtype)
+    each_tile(body, order, frame, view, falls, *rest, adds=body is _sum_gradient, numbered=True)
+    return out if parts == 1 else out.unflatten(1, (parts, -1)).sum(1)
+
+
 def coincidence_gradient(
-    plan: Plan, frame: Tensor, to_mp2: Tensor | None, to_mp3: Tensor | None
+    plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any, combine: str = "prod", runs: Any = None
 ) -> Tensor:
-    """The frame's gradient for an amax, given that of one or both results.
+    """The frame's gradient for an amax, given that of one or both results; for sums, also the
+    `runs` that `fill_noting` wrote.
 
     Each tile's gradient goes to its winners while they are in the cache. Composing this from
     `winning_rows` and `route` makes forward and backward 2.6 times as slow on a dense ProtoDUNE
     frame, and 5.5 times on a sparse one.
     """
-    order, runs = plan.derived(in_order), plan.derived(runs_of)
-    grads = tuple(flat(frame if grad is None else grad) for grad in (to_mp2, to_mp3))
-    used = int(to_mp2 is None), 1 + (to_mp3 is not None)
-    # A winner may lie in any row, so each range of rows adds into a frame of its own.
-    _, tasks, _ = split_rows(order, frame)
-    parts = len({task.part for task in tasks})
-    out, view = fresh(frame, parts * plan.size, frame.dtype)
-    each_tile(_gradient, order, frame, runs, grads, used, view, numbered=True)
-    return out if parts == 1 else out.unflatten(1, (parts, -1)).sum(1)
+    if combine == "prod":
+        grads = tuple(flat(frame if grad is None else grad) for grad in (to_mp2, to_mp3))
+        used = int(to_mp2 is None), 1 + (to_mp3 is not None)
+        return _routed(_gradient, plan, plan.derived(in_order), frame, grads, used)
+    both = to_mp2 if to_mp3 is None else to_mp3 if to_mp2 is None else to_mp2 + to_mp3
+    order = plan.derived(quickest)
+    out = _routed(_sum_gradient, plan, order, frame, flat(runs), flat(both))
+    has_cells = torch.from_numpy(order.firsts[:, None] >= 0)
+    return out if to_mp3 is None else out.add_(to_mp3.where(has_cells, 0))

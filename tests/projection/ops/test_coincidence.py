@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
+from wirelap.projection.backends import cpu
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.coincidence import plan as visits
 from wirelap.projection.backends.cpu.coincidence import tasks
@@ -182,6 +183,51 @@ def test_cpu_on_repeated_cells_and_planes_that_share_rows(small_bundles, size, c
     index, frame = torch.randint(size, (3, cells)), awkward(1, size, 37, specials=())
     for reduce in ("amax", "sum"):
         check((index, size), "cpu", -2, frame, reduce, gradients=False)
+
+
+def max_plus_by_bundles(index, size, frame, *grads):
+    """`mp2`, `mp3` and the frame's gradient, from the kernels that note their winners."""
+    plan, runs = planned(index, size), torch.empty(frame.shape, dtype=torch.int32)
+    assert plan.derived(visits.quickest).width == visits.WIDTH
+    results = cpu.mp2_and_mp3(plan, frame, "amax", "sum", runs)
+    plain = cpu.mp2_and_mp3(plan, frame, "amax", "sum")
+    torch.testing.assert_close(results, plain, rtol=0, atol=0, equal_nan=True)
+    return *results, cpu.coincidence_gradient(plan, frame, *grads, "sum", runs)
+
+
+def max_plus_plainly(index, size, frame):
+    u, v, w = oracle.gather(index, frame)
+    mp2 = oracle.scatter(index, size, [v + w, u + w, u + v], "amax")
+    return mp2, mp2 + frame * torch.isin(torch.arange(size), index)[:, None]
+
+
+@pytest.mark.parametrize(("used", "count"), [([0], 1), ([1], 5), ([0, 1], 2)])
+def test_cpu_max_plus_in_bundles(small_bundles, monkeypatch, used, count):
+    monkeypatch.setattr(threads, "threads_for", lambda _: count)
+    index, size = lattice(33)
+    frame, weights = torch.randn(1, size, 37) - 3, torch.randn(2, 1, size, 37).relu()
+    grads = [weights[i] if i in used else None for i in range(2)]
+    expected = max_plus_plainly(index, size, frame.requires_grad_())
+    gradient = torch.autograd.grad([expected[i] for i in used], frame, list(weights[used]))
+    actual = max_plus_by_bundles(index, size, frame, *grads)
+    torch.testing.assert_close(actual, (*expected, *gradient))
+
+
+@pytest.mark.parametrize("specials", [(), (-torch.inf,) * 150, (torch.nan, torch.inf, -torch.inf)])
+def test_cpu_max_plus_gives_a_tie_to_one_of_the_tied_cells(small_bundles, specials):
+    index, size = lattice(33)
+    frame = awkward(1, size, 37, specials=specials)
+    frame[:, 40:60] = 0  # A row of zeros is no reason to skip a sum.
+    row, column = torch.randint(size - 1, (37,)), torch.arange(37)
+    grad = torch.zeros_like(frame)
+    grad[0, row, column] = 1
+    mp2, _, gradient = max_plus_by_bundles(index, size, frame, grad, None)
+    torch.testing.assert_close(mp2, max_plus_plainly(index, size, frame)[0], equal_nan=True)
+    cells = {frozenset(cell) for cell in index.T.tolist()}
+    for r, c in zip(row.tolist(), column.tolist(), strict=True):
+        partners = gradient[0, :, c].nonzero().flatten().tolist()
+        assert frozenset([r, *partners]) in cells
+        torch.testing.assert_close(frame[0, partners, c].sum(), mp2[0, r, c], equal_nan=True)
 
 
 def test_cpu_on_one_column(monkeypatch):

@@ -42,6 +42,12 @@ class _HelperCode(JITCodeLibrary):
 
     codegen, optimised = SimpleNamespace(set_env=lambda *_: None), False
 
+    def _optimize_functions(self, module: Any) -> None:
+        # Numba would also build a pipeline of passes for each function that is only declared.
+        module.data_layout = self._codegen._data_layout
+        defined = [function for function in module.functions if not function.is_declaration]
+        super()._optimize_functions(SimpleNamespace(functions=defined))
+
     def _optimize_final_module(self) -> None:
         if self.optimised:
             super()._optimize_final_module()

@@ -4,8 +4,8 @@ The walk records only the winning run, whose few cells are then tried again. Of 
 must win, so the runs are walked singly and in the order of their cells, not in bundles.
 
 For products, forward takes the quicker walk, and backward walks again for the winners. For sums,
-one walk in bundles does both, and takes half the time: forward notes each winning bundle in an int32
-frame. The gradient may then go to a tied cell that is not the first, but always to the same one.
+forward notes each winning bundle in an int32 frame, and backward does not walk. That takes half the
+time, but the gradient may go to a tied cell that is not the first, though always to the same one.
 """
 
 from typing import Any, NamedTuple

@@ -1,6 +1,7 @@
 """The compile cache: whatever state it is in, a kernel gives the right result."""
 
 import errno
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -31,6 +32,7 @@ def call(factor=2, value=21):
 def test_each_variant_and_type_is_stored_once(folder):
     for cached in (False, True):
         assert [call(), call(3), call(2, 0.25)] == [(42, cached), (63, cached), (0.5, cached)]
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(

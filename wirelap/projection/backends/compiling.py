@@ -5,6 +5,7 @@ only from kernels. Kernels are closures over their constants, such as the width 
 function has many variants. Each is compiled on first use, which takes seconds, and then stored.
 """
 
+import gc
 import pickle
 import re
 import sys
@@ -41,12 +42,6 @@ class _HelperCode(JITCodeLibrary):
     calls, since each kernel takes in a copy. That would be a quarter of a cold compile."""
 
     codegen, optimised = SimpleNamespace(set_env=lambda *_: None), False
-
-    def _optimize_functions(self, module: Any) -> None:
-        # Numba would also build a pipeline of passes for each function that is only declared.
-        module.data_layout = self._codegen._data_layout
-        defined = [function for function in module.functions if not function.is_declaration]
-        super()._optimize_functions(SimpleNamespace(functions=defined))
 
     def _optimize_final_module(self) -> None:
         if self.optimised:
@@ -156,6 +151,9 @@ class _Cache(FunctionCache):
                 # A timeout is an OSError too, and some file systems have no locks.
                 with suppress(OSError, NotImplementedError):
                     stack.enter_context(FileLock(path.with_suffix(".lock"), PATIENCE))
+                if gc.isenabled():  # Searching torch's many objects is an eighth of a compile.
+                    gc.disable()
+                    stack.callback(gc.enable)
             return compile_or_load(signature)
 
 

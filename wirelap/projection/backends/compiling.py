@@ -39,7 +39,7 @@ def transient(function: Kernel) -> Kernel:
 
 class _HelperCode(JITCodeLibrary):
     """A helper's LLVM code. Numba would optimise it and make machine code of it, which nothing
-    calls, since each kernel takes in a copy. That would be a quarter of a cold compile."""
+    calls, since each kernel takes in a copy. A cold compile would take nearly twice as long."""
 
     codegen, optimised = SimpleNamespace(set_env=lambda *_: None), False
 

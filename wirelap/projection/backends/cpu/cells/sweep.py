@@ -12,7 +12,7 @@ operand that is None gives None in every helper here, and Numba compiles no code
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ class Place(NamedTuple):
     columns: int  # of the pass
 
 
-@partial(helper, optimised=True)
+@helper
 def _copy(tensor: Flat, room: Room, place: Place, lanes: int, few: Lanes | None) -> None:
     """Copy a block into the buffer. For a tile of 2 or 4 lanes, `few` is as many zeros."""
     array, stride, (start, length, at, _) = tensor.array, tensor.stride, place

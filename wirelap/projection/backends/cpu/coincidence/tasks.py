@@ -6,6 +6,7 @@ since each must then make the same table.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
 from math import gcd
@@ -102,14 +103,15 @@ def each_tile(
 ) -> None:
     """Call the helper `body(job, flat(frame), *rest)` for every tile of the frame."""
     (lanes, tasks, count), kind = split_rows(order, frame), NUMPY[frame.dtype]
-    function, queue = _kernel(body, lanes, order.width, kind, adds, numbered), deque(tasks)
+    function = _kernel(body, lanes, order.width, kind, adds, numbered)
     size, rest = len(order.firsts), (flat(frame), *rest)
     room = (size + order.width) * lanes  # The last bundle may reach past the last row.
 
-    def work(_: int) -> None:
+    def work(own: Iterable[Task]) -> None:
         memory, counts = aligned((2 * LONGEST + 2) * room, kind), np.empty((4, size + 1), np.int32)
         numbers = aligned(4 * room, np.int32).reshape(4, -1) if numbered else counts
-        for task in threads.drain(queue):
+        for task in own:
             function(task[:], memory, counts, numbers, order[:], rest)
 
-    threads.run(work, range(count))
+    queue = deque(tasks)
+    threads.run(work, [tasks] if count == 1 else [threads.drain(queue) for _ in range(count)])

@@ -36,42 +36,51 @@ class Winners(NamedTuple):
 
 
 @helper
-def _name_cell(out: Winners, at: int, bundle: int, sign: Lanes, falls: Array, job: Job) -> None:
-    """Record the first cell of a run with the greatest `sign * product`, in the lanes of `sign`.
+def _name_cell(
+    out: Winners, at: int, bundle: int, like: Lanes, best: Any, falls: Array, job: Job
+) -> None:
+    """Record the first cell of a run whose product is that in the tile `best` or, if that is None,
+    the greatest. It does as many lanes as `like` has, from the place `at` in the tile.
 
-    `at` is the place in the tile. `falls` is `Runs.descending`, and is read only for single runs.
+    `falls` is `Runs.descending`, and is read only for single runs.
     """
     tile, lanes, lane = job.first.windows, job.lanes, at & (job.lanes - 1)
     first, member = bundle * (1 + job.width), at // lanes & (job.width - 1)
     kept, window = item(job.order.bundles, first), item(job.order.bundles, first + 1 + member)
     lowest, extra = rows_of(window, job.size)
-    x, best = sign * load(tile, kept * lanes + lane, sign), simd.key_of(filled(sign, -np.inf))
-    found, descending = load(out.kept, at, sign), job.width == 1 and item(falls, bundle) > 0
+    x, top = load(tile, kept * lanes + lane, like), simd.key_of(filled(like, -np.inf))
+    found = filled(load(out.kept, at, like), lowest)
+    descending = job.width == 1 and item(falls, bundle) > 0
     for later in range(LONGEST):  # from the last cell to the first, which so has the last word
         cell = max(extra - later, 0)
         moving = lowest + (extra - cell if descending else cell)
-        key = simd.key_of(tables.combined(x, load(tile, moving * lanes + lane, sign), job))
-        best, found = simd.merge(best, key), where(key < best, found, filled(found, moving))
+        product = tables.combined(x, load(tile, moving * lanes + lane, like), job)
+        if best is None:
+            top = simd.merge(top, simd.key_of(product))
+            wins = simd.key_of(product) == top
+        else:
+            wins = (product == load(best, at, like)) | (product != product)
+        found = where(wins, filled(found, moving), found)
     store(out.kept, at, filled(found, kept))
     store(out.moving, at, found)
 
 
 @helper
-def _name_cells(out: Winners, row: int, sign: int, falls: Array, job: Job) -> None:
-    """Replace a row's winning runs by their cells. `sign` is -1 for the least product."""
+def _name_cells(out: Winners, row: int, best: Array, falls: Array, job: Job) -> None:
+    """Replace a row's winning runs by their cells. `best` has the winning products."""
     at, first, one = row * job.lanes, item(job.order.firsts, row), load(job.top, 0, 1)
     won, each = load(out.kept, at, job.zero), on_stack(np.int32, 64)
     store(each, 0, won)
     # In a sparse frame most products tie at 0, so most columns keep the first run. Do all lanes as
     # if they had, and then mend the others one by one.
-    _name_cell(out, at, first, filled(job.zero, sign), falls, job)
+    _name_cell(out, at, first, job.zero, best, falls, job)
     others = job.lanes if anywhere(won != filled(won, first)) else 0
     for lane in range(others):
         prefetch(job.order.bundles, 2 * item(each, lane))
         prefetch(falls, item(each, lane))
     for lane in range(others):
         if item(each, lane) != first:
-            _name_cell(out, at + lane, item(each, lane), filled(one, sign), falls, job)
+            _name_cell(out, at + lane, item(each, lane), one, best, falls, job)
 
 
 @helper
@@ -97,7 +106,7 @@ def _find_winners(job: Job, frame: View, falls: Array) -> tuple[Winners, Winners
             continue
         negative = load(job.first.windows, at, zero) < zero
         for side in range(2 if not job.adds and anywhere(negative) else 1):
-            _name_cells(low if side else high, row, -1 if side else 1, falls, job)
+            _name_cells(low if side else high, row, job.bottom if side else job.top, falls, job)
         for top, bottom in ((high.kept, low.kept), (high.moving, low.moving)):
             store(bottom, at, where(negative, load(bottom, at, zero), load(top, at, zero)))
     return high, low
@@ -137,7 +146,7 @@ def fill_noting(plan: Plan, frame: Tensor, mp2: View, mp3: View, noted: Tensor) 
 def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, grad: View) -> None:
     """Add each element of `grad` to both rows of its winner. Skip zeros, as after a relu."""
     won, totals, given = Winners(job.numbers[0], job.numbers[1]), job.top, job.bottom
-    lanes, places, one = job.lanes, on_stack(np.int64, 64), filled(load(given, 0, 1), 1)
+    lanes, places, one = job.lanes, on_stack(np.int64, 64), load(given, 0, 1)
     read_tile(job.first.windows, frame, job)
     read_tile(given, grad, job)
     read_tile(won.kept, noted, job)
@@ -150,7 +159,7 @@ def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, g
             places[count] = at
             count += item(given, at) != 0
         for at in places[:count]:
-            _name_cell(won, at, item(won.kept, at), one, falls, job)
+            _name_cell(won, at, item(won.kept, at), one, None, falls, job)
         for at in places[:count]:
             for rows in won:
                 to = item(rows, at) * lanes + at - row * lanes

@@ -184,11 +184,11 @@ def lane_numbers(context: Any, builder: Any, call: Any, like: Any) -> Any:
     return ir.Constant(like.type, list(range(like.type.count)))
 
 
-@operation(lambda step: Vector(types.int64, 8))
-def progression(context: Any, builder: Any, call: Any, step: Any) -> Any:
-    """0, `step`, ..., 7 `step`."""
-    counts = ir.Constant(ir.VectorType(step.type, 8), list(range(8)))
-    return builder.mul(counts, splat(builder, step, counts.type))
+@operation(lambda gap: Vector(types.int64, 8))
+def progression(context: Any, builder: Any, call: Any, gap: Any) -> Any:
+    """0, `gap`, ..., 7 `gap`."""
+    counts = ir.Constant(ir.VectorType(gap.type, 8), list(range(8)))
+    return builder.mul(counts, splat(builder, gap, counts.type))
 
 
 @operation(lambda condition: types.boolean)

@@ -1,6 +1,7 @@
 """Kernels that walk runs of cells: a coincidence, without ever making a cell tensor.
 
 For each row, they join `frame[a] * frame[b]` over its cells, whose other two rows are a and b.
+With `combine="sum"`, read `+` for that product throughout.
 
     plan.py       once for an index: turns its cells into runs, bundles and visits
     tasks.py      the one loop over tiles of columns, and which thread takes what

@@ -84,6 +84,7 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: 
 
     def loop(task: Any, memory: Array, counts: Array, numbers: Array, plan: Any, rest: Any) -> None:
         (part, start, stop, first_tile, stop_tile), order = task, Order(*plan)
+        # `memory` is cut into tiles of `room` elements: `top`, `bottom`, and then the two tables.
         room, size = len(memory) // (2 * LONGEST + 2), len(order.firsts)
         first = Table(memory[2 * room : (2 + LONGEST) * room], counts[0], counts[1])
         second = Table(memory[(2 + LONGEST) * room :], counts[2], counts[3])

@@ -56,7 +56,7 @@ def test_shuffled_rows_are_refused(maps):
     seed=st.integers(0, 999),
     tracks=st.sampled_from([0, 1, 2, 5]),
     steep=st.sampled_from([0.25, 1.0]),
-    tag=st.sampled_from(["raw", "loose_lf", "tight_lf", "deposplat"]),
+    tag=st.sampled_from(["raw", "loose_lf", "tight_lf", "deposplat", "gauss"]),
     cut=st.sampled_from([-np.inf, 0, 300, 600, 2000]),
 )
 def test_right_frames_pass_however_sparse_noisy_or_thresholded(seed, tracks, steep, tag, cut, maps):

@@ -83,6 +83,12 @@ def test_a_few_stray_hits_name_no_miswiring(cells):
         check(cells, wl.Frame(0, data, cells.channel_ids, data < 0))
 
 
+@pytest.mark.parametrize(("preset", "ident"), [("iceberg", 7), ("toy", 46), ("dune-vd-crp", 9)])
+def test_noise_that_a_reversal_would_move_onto_a_track_is_no_miswiring(preset, ident):
+    cells = wl.build(preset)
+    assert check(cells, Simulator(cells, SimulationConfig(tracks=1)).event(ident, "gauss"))
+
+
 def test_a_face_with_no_charge_is_named_as_untested(cells, frame):
     data = frame.data.copy()
     data[cells.wire_rows(1, 2)] = 0
@@ -115,8 +121,8 @@ QUICK = ("toy", "dune-vd-crp")
 )
 def test_simulated_events_fit_every_preset(preset):
     cells = wl.build(preset)
-    for ident in range(4):
-        frame = Simulator(cells).event(ident, "deposplat")
+    for ident, tag in enumerate(["deposplat", "gauss"] * 2):
+        frame = Simulator(cells).event(ident, tag)
         require_fit(cells, frame)
         assert check(cells, frame)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from wirelap.data.frames.hdf5 import is_hdf5
+from wirelap.data.anodes import is_map_file
 from wirelap.data.frames.writer import ENDINGS
 from wirelap.geometry import CellMap, Detector, load
 from wirelap.geometry.wires import Ints
@@ -48,7 +48,7 @@ class Anodes:
         self.files = [Path(source)]
         self._built: list[Part] = []
         # Frames given in place of the map are best explained by the reader of maps.
-        if source.lower().endswith(ENDINGS) or is_hdf5(Path(source)):
+        if source.lower().endswith(ENDINGS) or is_map_file(source):
             cells = load(source)
             self.parts = [Part(None, cells.channel_ids, lambda: cells)]
             return

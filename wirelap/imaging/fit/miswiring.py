@@ -19,6 +19,7 @@ _CABLES = (2, 4, 8, 16, 32, 48, 64)  # channels
 _SURE = 3.5  # the significance at which continuity needs no help from MP3
 _BREAKS = 8  # in each plane; every two are tried as the ends of a cable
 _MOST_PLACES = 6
+_LEAST_ROWS = 4  # that gain; a patch of noise on fewer can be moved to the end of a track
 
 Rewiring = tuple[str, Ints]
 """A cause, and for each row the row where its signal belongs."""
@@ -97,7 +98,10 @@ def _one_place(
             outside, left = charge @ ~matched[own], charge @ ~now
             if outside - left < (0.002 if mends else 0.03) * score.total.max():
                 continue
-            if left > outside / (1.5 if mends else 4):
+            # A true cause puts most of what it moves in MP3; a lucky one moves noise too.
+            if left > min(outside / (1.5 if mends else 4), 0.3 * charge.sum()):
+                continue
+            if len(np.unique(hits.rows[own[now & ~matched[own]]])) < _LEAST_ROWS:
                 continue
             undone = replace(hits, rows=moved[hits.rows])
             gains = (after := matcher.score(undone)).matched - score.matched

@@ -117,11 +117,11 @@ class Cases:
         values = [self.random(len(plane)) for plane in rows]
         return Job(values, ours, lambda: {"scatter_reduce_": expanded}, 3 * self.bytes)
 
-    def coincidence(self, reduce, draw=torch.rand):
+    def coincidence(self, reduce, draw=torch.rand, combine="prod"):
         def ours(x):
-            return self.proj.coincidence(x, reduce).mp3
+            return self.proj.coincidence(x, reduce, combine=combine).mp3
 
-        return Job(self.frame(draw), ours, partial(self.peers.mp3, reduce))
+        return Job(self.frame(draw), ours, partial(self.peers.mp3, reduce, combine))
 
     def _hits(self):
         return self.frame() < 0.02 if self.real is None else self.frame() > 0
@@ -182,6 +182,12 @@ JOBS = {
     "coincidence amax, signed": (lambda c: c.coincidence("amax", torch.randn), 64, 600),
     "coincidence sum + backward": (lambda c: trained(c.coincidence("sum")), 64, 600),
     "coincidence amax + backward": (lambda c: trained(c.coincidence("amax")), 64, 600),
+    "coincidence max-plus": (lambda c: c.coincidence("amax", torch.randn, "sum"), 72, 600),
+    "coincidence max-plus + backward": (
+        lambda c: trained(c.coincidence("amax", torch.randn, "sum")),
+        72,
+        600,
+    ),
     "coincidence bool": (Cases.hits, 600, 600),
     "masked scatter sum": (lambda c: c.scatter("sum", mask="full"), 64, 600),
     "softmax": (Cases.softmax, 64, 600),

@@ -61,6 +61,7 @@ def launch_each_kernel():
     cuda.pair(plan, frame > 0, None)
     cuda.pair_extremes(plan, frame, True)
     cuda.pair_extremes(plan, frame.double(), False)
+    cuda.pair_extremes(plan, frame, True, "sum")
     cuda.route(frame, frame.int(), size)
     cuda.active(plan, frame > 0, lambda _: None)
     for dtype in (torch.float32, torch.float64):

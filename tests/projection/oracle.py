@@ -75,6 +75,13 @@ def coincidence(index, frame, reduce="amax", exclusive=False):
     return mp2 * (1 - own) if exclusive else mp2, own * factor
 
 
+def max_plus(index, frame):
+    size = frame.shape[-2]
+    u, v, w = gather(index, frame)
+    mp2 = scatter(index, size, [v + w, u + w, u + v], "amax")
+    return mp2, mp2 + torch.where(torch.isin(torch.arange(size), index)[:, None], frame, 0)
+
+
 def softmax(rows, logits, mask=None):
     keep = logits != -inf if mask is None else (logits != -inf) & mask
     out = torch.zeros_like(logits)

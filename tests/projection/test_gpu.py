@@ -20,6 +20,7 @@ def step(proj, frame):
     cells = proj.gather(x, "prod", weights)
     outs = [proj.scatter(cells, reduce) for reduce in ("mean", "amax")]
     outs += [proj.coincidence(x, reduce).mp3 for reduce in ("sum", "amax")]
+    outs += proj.coincidence(x, combine="sum")
     outs += [proj.entropy(cells, 1), proj.cellwise(lambda u, v, w: u * v + w, x, "amax")]
     total = sum(outs) * proj.coincidence(x > 0).mp2
     return total.detach(), *torch.autograd.grad(total.square().sum(), [x, weights])

@@ -67,6 +67,15 @@ def test_an_array_that_changes_before_backward_leaves_the_gradient_alone():
     np.testing.assert_allclose(weights.grad, FRAME[INDEX[0]].sum(1), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_array_inside_a_compiled_function():
+    proj, frame = wl.Projector.from_cells_chans(INDEX, SIZE), torch.tensor(FRAME)
+    compiled = torch.compile(
+        lambda x: proj.gather(x, "sum", WEIGHTS), backend="eager", fullgraph=True
+    )
+    torch.testing.assert_close(compiled(frame), proj.gather(frame, "sum", WEIGHTS))
+
+
 def test_an_array_as_out_is_written_in_place_or_refused():
     proj, out = wl.Projector.from_cells_chans(INDEX, SIZE), np.ones((SIZE, 40), np.float32)
     proj.scatter_(out[:, :33], VALUES)

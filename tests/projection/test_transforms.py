@@ -30,6 +30,7 @@ OPERATIONS = {
     "scatter_": lambda p, x: p.scatter_(p.scatter_(x * 1, cells(p, x)), cells(p, x), "amax"),
     "coincidence sum": lambda p, x: sum(p.coincidence(x, "mean", exclusive=True)),
     "coincidence amax": lambda p, x: sum(p.coincidence(x)) * p.coincidence(x > 0).mp2,
+    "max-plus": lambda p, x: torch.mul(*p.coincidence(x, combine="sum")),
     "softmax": lambda p, x: p.softmax(cells(p, x), 2, MASK),
     "entropy": lambda p, x: p.entropy(cells(p, x), 0, MASK),
     "cellwise": lambda p, x: p.cellwise(lambda u, v, w: (u * v).sin() + w, x, "amax", block=16),
@@ -83,7 +84,7 @@ def test_vmap_and_per_sample_gradients(model):
     torch.testing.assert_close(per_sample, torch.stack([grad for _, (grad,) in each]))
 
 
-@pytest.mark.parametrize("model", ["coincidence amax", "entropy"], indirect=True)
+@pytest.mark.parametrize("model", ["coincidence amax", "max-plus", "entropy"], indirect=True)
 def test_a_backward_with_shortcuts_can_be_mapped(model):
     x = frame(ticks=1)
     y = model(x)
@@ -148,6 +149,7 @@ def test_opcheck(device):
         ),
         (ops.pair, (*head, x, x)),
         (ops.pair_extremes, (*head, x, True)),
+        (ops.pair_extremes, (*head, x, False, "sum")),
         (ops.route, (x, x.abs().int(), 9)),
         (ops.counts, head),
     ]:
@@ -166,7 +168,9 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected)
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_portable_model_loads_without_wirelap(tmp_path, monkeypatch):
     # A portable copy never fuses, and test_portable_coincidence saves an amax coincidence.
-    model = Model(*[name for name in OPERATIONS if name not in ("fused", "coincidence amax")])
+    model = Model(
+        *[name for name in OPERATIONS if name not in ("fused", "coincidence amax", "max-plus")]
+    )
     copy, x, other = wl.portable(model), frame(2, ticks=5).detach(), frame(2, ticks=9).detach()
     torch.save((other, model(other)), tmp_path / "example.pt")
     with pytest.warns() as seen:

@@ -9,6 +9,7 @@ A call passes down through these modules, each of which imports only later ones:
     operators                   the primitives, registered with torch
     backends/                   the kernels that compute them
     plan                        the checked index, and what the kernels derive from it
+    inputs, torch_private       NumPy arrays as tensors; torch's private names
 """
 
 from wirelap.projection.active import ActiveCells

@@ -6,7 +6,10 @@ from torch import Tensor
 
 
 class Coincidence(NamedTuple):
-    """With p the product of a cell's other two channels: `reduce(p)` and `reduce(frame * p)`."""
+    """With p the product of a cell's other two channels: `reduce(p)` and `reduce(frame * p)`.
+
+    With `combine="sum"`, both products are sums.
+    """
 
     mp2: Tensor
     mp3: Tensor

@@ -55,10 +55,11 @@ def _no_pair(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros(frame.shape)
 
 
-def _no_extremes(entries: Entries, frame: Tensor, winners: bool) -> Tensor:
-    if winners:
-        return _like(frame, 4 * entries.size, torch.int32, -1)
-    return _like(frame, 2 * entries.size, frame.dtype, 0)
+def _no_extremes(entries: Entries, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
+    rows = entries.size * (2 if combine == "prod" else 1)
+    return (
+        _like(frame, 2 * rows, torch.int32, -1) if winners else _like(frame, rows, frame.dtype, 0)
+    )
 
 
 def _no_route(values: Tensor, targets: Tensor, size: int) -> Tensor:
@@ -169,7 +170,7 @@ exponentials: Callable[..., Tensor] = _primitive(
 )
 pair: Callable[..., Tensor] = _primitive("pair", "Tensor frame, Tensor? other) -> Tensor", _no_pair)
 pair_extremes: Callable[..., Tensor] = _primitive(
-    "pair_extremes", "Tensor frame, bool winners) -> Tensor", _no_extremes
+    "pair_extremes", 'Tensor frame, bool winners, str combine="prod") -> Tensor', _no_extremes
 )
 
 

@@ -83,13 +83,16 @@ class Projector(PersistentIndex):
         return projector
 
     def coincidence(
-        self, frame: Array, reduce: str = "amax", exclusive: bool = False
+        self, frame: Array, reduce: str = "amax", exclusive: bool = False, combine: str = "prod"
     ) -> Coincidence:
         """With p the product of a cell's other two channels, reduce over each channel's cells:
         `mp2 = reduce(p)` and `mp3 = reduce(frame * p)`, both shaped like the frame.
 
         `reduce` is "amax", "sum" or "mean"; a bool frame takes "amax" and gives bool.
         `exclusive` multiplies `mp2` by `1 - frame`.
+
+        With `combine="sum"`, p is the sum of the two, and `mp3 = frame + mp2`. That is for the
+        "amax" of a floating frame, and not `exclusive`.
         """
         entries = self._entries()
         (x,) = tensors(entries.rows, frame)
@@ -97,14 +100,22 @@ class Projector(PersistentIndex):
         if hits := x.dtype == torch.bool:
             check_choice("reduce, for a bool frame,", reduce, ("amax",))
         check_choice("reduce", reduce, ("amax", "sum", "mean"))
+        if combine != "prod":
+            check_choice("combine", combine, ("prod", "sum"))
+            if hits or exclusive or reduce != "amax":
+                raise InputError('combine="sum" needs a floating frame, "amax" and no `exclusive`')
         folded = layout.fold(x) if hits else arguments.widened(layout.fold(x))
         # The portable way branches on the data, which vmap cannot do.
         if self._pieces is not None and not torch_private.transformed():
-            mp2, mp3 = portable_coincidence.coincidence(self._pieces, folded, reduce, exclusive)
+            mp2, mp3 = portable_coincidence.coincidence(
+                self._pieces, folded, reduce, exclusive, combine
+            )
         elif hits:
             mp2, mp3 = coincidence.of_hits(entries, folded, exclusive)
         else:
-            mp2, mp3 = coincidence.of_floats(entries, folded, reduce, exclusive, self._gaps)
+            mp2, mp3 = coincidence.of_floats(
+                entries, folded, reduce, exclusive, combine, self._gaps
+            )
         if mp2.dtype != x.dtype:
             mp2, mp3 = (cast(result, result_type(x, reduce)) for result in (mp2, mp3))
         return Coincidence(layout.unfold(mp2), layout.unfold(mp3))

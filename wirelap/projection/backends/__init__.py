@@ -4,7 +4,7 @@ A backend is a module with the functions that `Backend` lists: `cpu` (Numba), `c
 `reference` (plain torch). They know nothing of autograd or of the caller's axes. `operators` calls
 them, and `ops` builds the public operations and their derivatives from them.
 
-Every backend may rely on this:
+For frames and values, every backend may rely on this:
 
 - Tensors have three axes, (before, rows or cells, after), any strides, and at least one element.
   One position along `before` and `after`, such as a tick of one event, is a *column*.
@@ -89,12 +89,16 @@ class Backend(Protocol):
         With `other`, sum `frame[a] * other[b] + other[a] * frame[b]`. For bool, use and/or.
         """
 
-    def pair_extremes(self, plan: Plan, frame: Tensor, winners: bool) -> Tensor:
+    def pair_extremes(
+        self, plan: Plan, frame: Tensor, winners: bool, combine: str = "prod"
+    ) -> Tensor:
         """Stack two frames along the rows: the greatest `frame[a] * frame[b]` of each row, and the
         same but the least where the frame is negative. An empty row gets 0.
 
         With `winners`, stack instead four int32 frames: a and b of the first, then of the second.
         An empty row gets -1.
+
+        With `combine` "sum" there is only the first half, for the greatest `frame[a] + frame[b]`.
         """
 
     def route(self, values: Tensor, targets: Tensor, size: int) -> Tensor:
@@ -125,12 +129,16 @@ class Backend(Protocol):
         """`(plan, p, grad, dtype)`: `p * (grad - its row's sum of p * grad)`; 0 where p is 0."""
 
     @property
-    def mp2_and_mp3(self) -> Callable[[Plan, Tensor, str], tuple[Tensor, Tensor]] | None:
-        """`(plan, frame, reduce)`: `mp2` and `mp3`, for "amax" or "sum"."""
+    def mp2_and_mp3(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        """`(plan, frame, reduce, combine, runs=None)`: `mp2` and `mp3`, for "amax" or "sum".
+
+        `runs` is for the gradient of `combine` "sum": a contiguous int32 tensor shaped like the
+        frame, in which the backend notes each winner.
+        """
 
     @property
     def coincidence_gradient(self) -> Callable[..., Tensor] | None:
-        """`(plan, frame, to_mp2, to_mp3)`: the frame's gradient of an amax coincidence."""
+        """`(plan, frame, to_mp2, to_mp3, combine, runs)`: the frame's gradient, for "amax"."""
 
     @property
     def run_steps(self) -> Callable[..., tuple[Tensor, Tensor]] | None:

@@ -5,6 +5,7 @@ each function computes.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from functools import reduce as fold
 from math import inf
 
@@ -170,13 +171,13 @@ def exponentials(
 
 
 def _products(
-    plan: Plan, frame: Tensor, other: Tensor | None = None
+    plan: Plan, frame: Tensor, other: Tensor | None, combine: str = "prod"
 ) -> Iterator[tuple[Tensor, range, Tensor, None]]:
     for cells, rows in _blocks(plan):
         x = [frame.index_select(1, r) for r in rows]
         y = None if other is None else [other.index_select(1, r) for r in rows]
         for k, (a, b) in enumerate(_OTHERS):
-            product = x[a] * x[b] if y is None else x[a] * y[b] + y[a] * x[b]
+            product = _COMBINE[combine](x[a], x[b]) if y is None else x[a] * y[b] + y[a] * x[b]
             yield rows[k], _numbers(plan, cells, k), product, None
 
 
@@ -189,22 +190,23 @@ def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
     return out
 
 
-def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
-    def stream() -> Iterator[tuple[Tensor, range, Tensor, None]]:
-        return _products(plan, frame)
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
+    def extreme(reduce: str) -> Tensor:
+        stream = partial(_products, plan, frame, None, combine)
+        best = _extreme(stream, frame.new_zeros(frame.shape), reduce, 0.0)
+        return _winners(stream, best) if winners else best
 
-    zeros = frame.new_zeros(frame.shape)
-    high, low = (_extreme(stream, zeros, reduce, 0.0) for reduce in ("amax", "amin"))
-    if not winners:
-        return torch.cat([high, torch.where(frame < 0, low, high)], 1)
-    high, low = _winners(stream, high), _winners(stream, low)
-    index, others = plan.index.int(), torch.tensor(_OTHERS, device=frame.device)
-    rows = [
-        index[others[won % 3, side], won // 3].masked_fill(won < 0, -1)
-        for won in (high, torch.where(frame < 0, low, high))
-        for side in (0, 1)
-    ]
-    return torch.cat(rows, 1)
+    found = [extreme("amax")]
+    if combine == "prod":
+        found.append(torch.where(frame < 0, extreme("amin"), found[0]))
+    if winners:  # from the numbers of the winning entries to their cells' other rows
+        index, others = plan.index.int(), torch.tensor(_OTHERS, device=frame.device)
+        found = [
+            index[others[won % 3, side], won // 3].masked_fill(won < 0, -1)
+            for won in found
+            for side in (0, 1)
+        ]
+    return torch.cat(found, 1)
 
 
 def route_into(zeros: Tensor, values: Tensor, targets: Tensor) -> Tensor:

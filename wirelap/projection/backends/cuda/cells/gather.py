@@ -40,8 +40,7 @@ def gather(
     dtype: torch.dtype,
 ) -> Tensor:
     out = frame.new_empty((frame.shape[0], plan.cells, frame.shape[2]), dtype=dtype)
-    # Where neighbouring cells have distant rows, put a row's columns side by side to be read at
-    # once.
+    # Where neighbouring cells have distant rows, lay each row's columns side by side.
     turn = frame.shape[2] == 1 and len(frame) >= tiles.WIDE and plan.derived(jumbled)
     frame = tiles.transposed(frame).transpose(0, 2) if turn else frame.contiguous()
     inputs = frame, tiles.index_of(plan), tiles.weights_of(weights), mask

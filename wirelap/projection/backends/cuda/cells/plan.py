@@ -8,7 +8,7 @@
 4. Each segment gives a partial result. Those are planned and reduced in the same way, as a further
    *level*, until each row has one.
 
-So no lane takes more than `depth` turns, however skewed the index, and sums have a fixed order.
+So a lane's work is bounded however skewed the index, and sums have a fixed order.
 """
 
 from typing import NamedTuple

@@ -3,6 +3,8 @@
 A run's greatest product is its kept row times the greatest or the least row of its window, which
 two tables hold. The kernel remembers which run won. For a gradient, it then looks at that run's
 cells one by one, to find the two rows that made the product.
+
+With PLUS, sums take the place of products. Signs then do not matter, so one table will do.
 """
 
 from typing import Any
@@ -25,6 +27,11 @@ from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
 from wirelap.projection.plan import Plan
 
 NO_RUN = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _paired(a: Block, b: Block, PLUS: tl.constexpr) -> Block:
+    return a + b if PLUS else a * b
 
 
 @triton.jit
@@ -62,6 +69,7 @@ def _walk(
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    PLUS: tl.constexpr,
 ) -> Any:
     """The greatest product and its run, then the greatest negated product and its run."""
     # Past its end a row repeats its last run, which changes no extreme.
@@ -77,14 +85,16 @@ def _walk(
             a, b = run_rows(pairs, run)
             kept = read(highs, a, COLUMNS)
             if KIND == NONNEGATIVE:
-                high, high_run = _keep(high, high_run, kept * read(highs, b, COLUMNS), run, KIND)
+                p = _paired(kept, read(highs, b, COLUMNS), PLUS)
+                high, high_run = _keep(high, high_run, p, run, KIND)
             elif KIND == SIGNED:
                 p, q = kept * read(highs, b, COLUMNS), kept * read(lows, b, COLUMNS)
                 high, high_run = _keep(high, high_run, tl.maximum(p, q), run, KIND)
                 low, low_run = _keep(low, low_run, -tl.minimum(p, q), run, KIND)
             else:
                 for cell in range(LONGEST):
-                    p = kept * read(highs, b % size + tl.minimum(cell, b // size), COLUMNS)
+                    row = b % size + tl.minimum(cell, b // size)
+                    p = _paired(kept, read(highs, row, COLUMNS), PLUS)
                     high, high_run = _keep(high, high_run, p, run, KIND)
                     low, low_run = _keep(low, low_run, -p, run, KIND)
         done += UNROLL * RUNS
@@ -95,7 +105,13 @@ def _walk(
 
 @triton.jit
 def _winner(
-    table: Pointer, pairs: Pointer, descending: Pointer, size: Scalar, best: Block, run: Block
+    table: Pointer,
+    pairs: Pointer,
+    descending: Pointer,
+    size: Scalar,
+    best: Block,
+    run: Block,
+    PLUS: tl.constexpr,
 ) -> Any:
     """The two rows of the first cell of a run whose product is `best`."""
     a, b = run_rows(pairs, run)
@@ -107,7 +123,7 @@ def _winner(
     for later in tl.static_range(LONGEST):
         cell = tl.maximum(extra - later, 0)
         row = lowest + tl.where(backwards, extra - cell, cell)
-        p = kept * tl.load(column + row.to(tl.int64) * COLUMNS)
+        p = _paired(kept, tl.load(column + row.to(tl.int64) * COLUMNS), PLUS)
         found = tl.where((p == best) | (p != p), row, found)
     return a, found
 
@@ -129,18 +145,23 @@ def extremes_kernel(
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    PLUS: tl.constexpr,
 ) -> None:
     """A floating `out` gets the products, and an integer one the winners' rows."""
     tile, rows, start, stop = begin(starts, size, ROWS)
     highs += tile * LONGEST * size * COLUMNS
-    lows += tile * LONGEST * size * COLUMNS
+    lows = highs if PLUS else lows + tile * LONGEST * size * COLUMNS
     kind = tl.load(kinds + tile)
+    if PLUS:
+        kind = tl.where(kind == SIGNED, NONNEGATIVE, kind)
     if kind == NONNEGATIVE:
-        found = _walk(highs, lows, pairs, start, stop, size, NONNEGATIVE, RUNS, COLUMNS, UNROLL)
+        found = _walk(
+            highs, lows, pairs, start, stop, size, NONNEGATIVE, RUNS, COLUMNS, UNROLL, PLUS
+        )
     elif kind == SIGNED:
-        found = _walk(highs, lows, pairs, start, stop, size, SIGNED, RUNS, COLUMNS, UNROLL)
+        found = _walk(highs, lows, pairs, start, stop, size, SIGNED, RUNS, COLUMNS, UNROLL, PLUS)
     else:
-        found = _walk(highs, lows, pairs, start, stop, size, NONFINITE, RUNS, COLUMNS, 1)
+        found = _walk(highs, lows, pairs, start, stop, size, NONFINITE, RUNS, COLUMNS, 1, PLUS)
     high, high_run, low, low_run = found
 
     across = tl.arange(0, COLUMNS)
@@ -152,18 +173,20 @@ def extremes_kernel(
     frame, has_cells = tl.cast(size, tl.int64) * strides[1], (stop > start)[:, None]
     if out.dtype.element_ty.is_floating():
         tl.store(out, tl.where(has_cells, high, 0.0), writes)
-        tl.store(out + frame, tl.where(has_cells, chosen, 0.0), writes)
+        if not PLUS:
+            tl.store(out + frame, tl.where(has_cells, chosen, 0.0), writes)
     else:
-        for which in tl.static_range(2):
+        for which in tl.static_range(1 if PLUS else 2):
             best, run = (chosen, chosen_run) if which else (high, high_run)
-            a, b = _winner(highs, pairs, descending, size, best, run)
+            a, b = _winner(highs, pairs, descending, size, best, run, PLUS)
             tl.store(out + 2 * which * frame, tl.where(has_cells, a, -1), writes)
             tl.store(out + (2 * which + 1) * frame, tl.where(has_cells, b, -1), writes)
 
 
-def pair_extremes(plan: Plan, frame: Tensor, winners: bool) -> Tensor:
+def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
     before, size, after = frame.shape
-    frames, dtype = (4, torch.int32) if winners else (2, frame.dtype)
-    out = frame.new_empty((before, frames * size, after), dtype=dtype)
+    sources = [(frame, "amax"), (frame, "amin")][: 1 if combine == "sum" else 2]
+    each, dtype = (2, torch.int32) if winners else (1, frame.dtype)
+    out = frame.new_empty((before, len(sources) * each * size, after), dtype=dtype)
     walk = tuning.PAIR["extremes"]
-    return launch_walk(extremes_kernel, walk, plan, out, (frame, "amax"), (frame, "amin"))
+    return launch_walk(extremes_kernel, walk, plan, out, *sources, PLUS=combine == "sum")

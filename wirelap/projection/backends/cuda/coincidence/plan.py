@@ -51,7 +51,9 @@ def _device_runs(plan: Plan) -> list[Tensor]:
     return [torch.from_numpy(array).to(plan.index.device) for array in arrays]
 
 
-def launch_walk(kernel: Any, walk: tuning.Pair, plan: Plan, out: Tensor, *sources: Any) -> Tensor:
+def launch_walk(
+    kernel: Any, walk: tuning.Pair, plan: Plan, out: Tensor, *sources: Any, **constants: Any
+) -> Tensor:
     """Fill `out` by `kernel`. Each source is a frame, and how its table joins its rows."""
     before, size, after = sources[0][0].shape
     widest = walk.columns * 4 // sources[0][0].itemsize
@@ -75,5 +77,6 @@ def launch_walk(kernel: Any, walk: tuning.Pair, plan: Plan, out: Tensor, *source
         UNROLL=walk.unroll,
         num_warps=walk.warps,
         maxnreg=128,  # Unasked, the assembler saves registers by spilling them to memory.
+        **constants,
     )
     return out

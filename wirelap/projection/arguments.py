@@ -62,8 +62,8 @@ class Layout(NamedTuple):
     def following(self, values: Tensor) -> "Layout":
         """The layout that folds a permuted view in the order of its memory, with no copy.
 
-        On two cores, a scatter of a transposed or channels-last tensor is 3 to 14 times faster for
-        it, and 4 times with its backward. It has not been timed on a GPU, so is not used there.
+        On two cores, a scatter of a channels-last tensor is 17 times faster for it, and one of a
+        transposed tensor with its backward 6 times. It is not used on a GPU, for want of a timing.
         """
         if is_compiling() or values.is_contiguous():
             return self

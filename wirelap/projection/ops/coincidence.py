@@ -23,8 +23,8 @@ _COMBINE: dict[str, Any] = {"prod": torch.mul, "sum": torch.add}
 def _room(like: Tensor) -> Tensor | None:
     """Memory for a large result, as the `out` of a torch operation; or None for torch's own.
 
-    NumPy asks for huge pages, and torch does not. That halves the time of an exclusive or mean
-    coincidence of a real ProtoDUNE frame.
+    NumPy asks for huge pages, and torch does not. That makes an exclusive or mean coincidence of
+    a real ProtoDUNE frame 1.6 to 2.2 times faster.
     """
     wanted = torch_private.plain([like]) and like.numel() >= LARGE and like.is_cpu
     if not wanted or torch_private.tracked(like):

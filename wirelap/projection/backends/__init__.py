@@ -133,12 +133,15 @@ class Backend(Protocol):
         """`(plan, frame, reduce, combine, runs=None)`: `mp2` and `mp3`, for "amax" or "sum".
 
         `runs` is for the gradient of `combine` "sum": a contiguous int32 tensor shaped like the
-        frame, in which the backend notes each winner.
+        frame, in which the backend notes each winner. It may then choose any of several tied cells.
         """
 
     @property
     def coincidence_gradient(self) -> Callable[..., Tensor] | None:
-        """`(plan, frame, to_mp2, to_mp3, combine, runs)`: the frame's gradient, for "amax"."""
+        """`(plan, frame, to_mp2, to_mp3, combine, runs)`: the frame's gradient, for "amax".
+
+        One of the two given gradients may be None.
+        """
 
     @property
     def run_steps(self) -> Callable[..., tuple[Tensor, Tensor]] | None:

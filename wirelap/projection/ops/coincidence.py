@@ -63,6 +63,8 @@ class _Amax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> linear.Gradients:
         entries, (frame, runs) = ctx.entries, ctx.saved_tensors
+        if all(grad is None for grad in grads):
+            return None, None, None, None
         if kernel := operators.shortcuts(entries, frame, *grads).coincidence_gradient:
             return kernel(entries.plan, frame, *grads, ctx.combine, runs), None, None, None
         # For a second derivative or a transform, differentiate the composed results instead.
@@ -70,8 +72,9 @@ class _Amax(torch.autograd.Function):
             mp2, factor = _extremes(entries, frame, ctx.combine)
             results = mp2, _COMBINE[ctx.combine](_without_gaps(entries, frame), factor)
         used = {y: grad for y, grad in zip(results, grads, strict=True) if grad is not None}
-        options: Any = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
-        return *torch.autograd.grad([*used], frame, [*used.values()], **options), None, None, None
+        again = torch.is_grad_enabled()
+        (total,) = torch.autograd.grad([*used], frame, [*used.values()], create_graph=again)
+        return total, None, None, None
 
 
 def _at_once(entries: Entries, frame: Tensor, reduce: str, combine: str) -> Any:

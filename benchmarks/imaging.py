@@ -9,6 +9,7 @@ import os
 import resource
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,23 +115,23 @@ def _best(work, repeats):
 def speed(repeats):
     packed, cells = REAL.read_bytes(), truth_map()
     unpacking = _best(lambda: bz2.decompress(packed), 3)
-    imager = wl.Imager(cells)
-    print(f"decompressing: {unpacking:.3f} s; planning: {_best(lambda: wl.Imager(cells), 1):.2f} s")
-    frames = {"real": read(REAL, cells), "cosmic0": truth_event("cosmic0", cells)[0]}
-    for name, frame in frames.items():
-        times = []
-        for threads in (2, 1):
-            torch.set_num_threads(threads)
-            times.append(_best(lambda frame=frame: imager(frame), repeats + 1))
-        peer = SECONDS[name] * unpacking / UNPACKING
-        print(
-            f"{name}: {times[1]:.3f} s on one thread, {peer / times[1]:.0f}x Wire-Cell's "
-            f"{peer:.1f} s; {times[0]:.3f} s on two"
-        )
-    print(f"peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
-    short = torch.nn.functional.pad(torch.from_numpy(frames["real"].data), (0, 1))
+    make, start = wl.Imager, time.perf_counter()
+    imager = make(cells)
+    print(f"decompressing: {unpacking:.3f} s; planning: {time.perf_counter() - start:.2f} s")
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        for name, path in {"real": REAL, "cosmic0": DATA / "truth/cosmic0-frames.tar.bz2"}.items():
+            seconds = _best(partial(imager, read(path, cells)), repeats + 1)
+            peer = SECONDS[name] * unpacking / UNPACKING
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+            print(
+                f"{name}, threads={threads}: {seconds:.3f} s, {peer / seconds:.0f}x Wire-Cell's "
+                f"{peer:.1f} s on one; the process has peaked at {peak:.0f} MB"
+            )
+    torch.set_num_threads(1)
+    short = torch.nn.functional.pad(torch.from_numpy(read(REAL, cells).data), (0, 1))
     for data in (short, short.repeat(1, 10)):
-        print(f"{data.shape[1]:,} ticks: {_best(lambda data=data: imager(data), 3):.3f} s")
+        print(f"{data.shape[1]:,} ticks: {_best(partial(imager, data), 3):.3f} s")
 
 
 def main():

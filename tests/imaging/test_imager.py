@@ -11,6 +11,9 @@ import wirelap as wl
 from benchmarks import imaging as benchmark
 from benchmarks import imaging_events
 from wirelap.data.simulator import SimulationConfig, Simulator
+from wirelap.imaging.solver.bridges import bridge
+from wirelap.imaging.solver.grids import Grids
+from wirelap.imaging.solver.pixels import Window
 from wirelap.projection.backends import solving
 
 CELLS = wl.build("toy")
@@ -104,8 +107,23 @@ def test_a_track_that_both_planes_lost_in_part_is_carried_along_w(tmp_path):
     assert benchmark.score(image, *deposits) < 45 and image.explained[2] > 0.6
 
 
+@pytest.mark.parametrize("slope", [0, -1.5, 4])
+def test_a_bridge_follows_a_straight_track_and_only_across_dead_rows(slope):
+    rows = CELLS.groups[0][10:40]
+    line = torch.zeros(ROWS + 1, 200)
+    for k, row in enumerate(rows):
+        line[row, 100 + round(slope * (k - 15)) - 3 :][:7] = 1000
+    dead = torch.zeros(line.shape, dtype=torch.bool)
+    dead[rows[11:19].tolist()] = dead[CELLS.groups[0][50:58].tolist()] = True
+    window = Window(line * ~dead, dead, dead)
+    bridge(Grids(CELLS), window, 3.2)
+    assert torch.equal(window.charge[~dead], line[~dead])
+    drawn, true = window.charge[dead] > 0, line[dead] > 0
+    assert (drawn & true).sum() > 0.85 * (drawn | true).sum() and window.charge.max() == 1000
+
+
 def test_the_bits_depend_on_no_thread_count_layout_or_negative_value(frame, monkeypatch):
-    monkeypatch.setattr("wirelap.projection.backends.cpu.threads.GRAIN", 512)
+    monkeypatch.setattr("wirelap.imaging.imager.WINDOW", 7)
     expected, threads = IMAGER(frame), torch.get_num_threads()
     try:
         for count in (1, 3):

@@ -23,7 +23,7 @@ def test_rescale_mix_and_pick(backend, seed, count, planes):
     values, factors = (torch.from_numpy(random.random(n, np.float32)) for n in (count, 9))
     sources, targets = (indices(random, 9, (k, count)) for k in planes)
     expected = values.numpy() * factors.numpy()[sources.numpy()].prod(axis=0)
-    sums = backend.rescale(values, factors, [*sources], [*targets], 9, torch.tensor([0, count]))
+    sums = backend.rescale(values, factors, [*sources], [*targets], 9)
     np.testing.assert_allclose(values, expected, rtol=1e-6)
     np.testing.assert_allclose(sums, sum(np.bincount(t, expected, 9) for t in targets), atol=1e-4)
 

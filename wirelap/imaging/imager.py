@@ -7,6 +7,7 @@ It checks and rebins the frame, and hands it to the solver one window of slices 
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +25,9 @@ from wirelap.memory import check_memory
 from wirelap.projection import ActiveCells, Projector
 from wirelap.projection.backends.solving import solving_for
 
-WINDOW = 200  # voxels of the blocks: about 3,200 ticks
-_MARGIN = 4  # more at each side, which are solved and left to the next window
+WINDOW = 300  # voxels of the blocks, at most: about 4,800 ticks
+_MARGIN = 3  # more at each side, which are solved and left to the next window
+_MOST_AT_ONCE = 8  # windows, each on a thread
 _MOST_LIT = 0.4  # of the pixels. Forty cosmic rays light 0.07, and noise 0.55 or more.
 _MOST_ELECTRONS = 1e11  # in a pixel, so that their sums fit 64-bit integers
 
@@ -56,6 +58,15 @@ class Image:
 
     def __repr__(self) -> str:
         return f"Image({len(self):,} points, {float(self.electrons.sum()):,.0f} electrons)"
+
+
+class _Solved(NamedTuple):
+    """One window's part of an image."""
+
+    keys: Tensor  # column * cells + cell, ascending
+    electrons: Tensor
+    residual: Tensor
+    totals: Tensor  # (2, 3): each plane's measured and explained electrons
 
 
 class Imager(nn.Module):
@@ -121,7 +132,7 @@ class Imager(nn.Module):
                 f"not {given.dtype} {tuple(given.shape)}"
             )
         if not isinstance(frame, Frame):
-            frame = Frame(0, np.zeros((0, 0), np.float32), ids, np.zeros(given.shape, bool))
+            frame = Frame(0, np.zeros((0, 0), np.float32), ids, np.zeros((0, given.shape[1]), bool))
         device = self._grids.order.device
         return given.detach().to(device, torch.float32).contiguous(), frame
 
@@ -136,24 +147,33 @@ class Imager(nn.Module):
         scales = Scales.of(few.tick / 1000 * self.drift_speed, few.tick / 1000)
         channels, columns = len(data), few.dead.shape[1]
         check_memory(4 * channels * columns, "the image's residual")
-        residual = data.new_empty(channels, columns)
-        totals = data.new_zeros(2, 3, dtype=torch.float64)
-        found = [(data.new_zeros(0, dtype=torch.int64), data.new_zeros(0))]
+        # NumPy asks for huge pages, which are far quicker to fill.
+        residual = torch.from_numpy(np.empty((channels, columns), np.float32)).to(data.device)
+        # Two windows where one would do let a second thread help. More would cost one thread time.
+        units, solved = -(-columns // scales.coarse), dict[int, _Solved]()
+        parts = max(-(-units // WINDOW), 2 * (3 * units > WINDOW))
 
-        units = -(-columns // scales.coarse)
-        parts = -(-units // WINDOW)
-        for part in range(parts):
+        def solve(part: int) -> None:
             low, high = (units * k // parts for k in (part, part + 1))
-            start, stop = (scales.coarse * k for k in (low, high))
+            start, stop = scales.coarse * low, min(scales.coarse * high, columns)
             first = scales.coarse * max(low - _MARGIN, 0)
             length = scales.coarse * min(high + _MARGIN, units) - first
             ticks = (few.first_tick + np.array([start, stop])) * self.rebin
             with naming(f"ticks {ticks[0]} to {ticks[1]}"):
                 window = self._window(data, frame, first, length, rows, few)
-                own = slice(start - first, min(stop, columns) - first)
-                keys, electrons = self._solve(window, scales, own, totals)
-            found.append((keys + first * self.projector.n_cells, electrons))
-            residual[:, start:stop] = window.charge[:-1, own]
+                solved[part] = self._solve(
+                    window, scales, first, slice(start - first, stop - first)
+                )
+
+        totals, done = data.new_zeros(2, 3, dtype=torch.float64), 0
+        found = [(data.new_zeros(0, dtype=torch.int64), data.new_zeros(0))]
+        at_once = min(torch.get_num_threads(), _MOST_AT_ONCE)
+        for batch in (range(parts)[k : k + at_once] for k in range(0, parts, at_once)):
+            solving_for(data.device).each(solve, batch)
+            for keys, electrons, left, charges in map(solved.pop, batch):
+                residual[:, done : done + left.shape[1]] = left
+                totals, done = totals + charges, done + left.shape[1]
+                found.append((keys, electrons))
 
         keys, electrons = map(torch.cat, zip(*found, strict=True))
         cells = self.projector.n_cells
@@ -188,16 +208,13 @@ class Imager(nn.Module):
             )
         return window
 
-    def _solve(
-        self, window: Window, scales: Scales, own: slice, totals: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The sorted `slice * cells + cell` and the electrons of the pairs in the slices `own`.
-
-        Leaves the residual in the window, and adds its measured and explained charge to `totals`.
-        """
+    def _solve(self, window: Window, scales: Scales, first: int, own: slice) -> _Solved:
+        """The result in the slices `own` of a window that starts at column `first`."""
         grids, charge = self._grids, window.charge
-        lit = chosen(charge > 0)
-        share = len(lit) / (len(charge) * min(charge.shape[1], own.stop + _MARGIN * scales.coarse))
+        dead, on_rows = chosen(window.dead).long(), charge[:, own].sum(1)
+        share = int(charge.count_nonzero()) / (
+            len(charge) * min(charge.shape[1], own.stop + _MARGIN * scales.coarse)
+        )
         # One track in the anode's plane can light most of a few slices.
         if self.check and share > _MOST_LIT and own.stop * scales.time > 12:
             raise InputError(
@@ -209,14 +226,22 @@ class Imager(nn.Module):
 
         pixels, pairs = solved.pixels, solved.pairs
         inside = (pixels.slices >= own.start) & (pixels.slices < own.stop)
-        explained = solved.over_wires(solved.sums).minimum(solved.measured) * inside
-        on_rows = charge[:, own].sum(1).double()
-        for plane in range(3):
-            totals[0, plane] += on_rows @ (grids.cells.planes == plane).double()
-            totals[1, plane] += (explained * (pixels.planes == plane)).sum(dtype=torch.float64)
-        charge.view(-1).index_copy_(0, pixels.places.long(), solved.measured - solved.sums)
+        measured = solved.measured * ~pick(window.dead, pixels.places)
+        explained = solved.over_wires(solved.sums).minimum(measured) * inside
+        totals = torch.stack(
+            [_by_plane(on_rows, grids.cells.planes), _by_plane(explained, pixels.planes)]
+        )
+        charge.view(-1).index_fill_(0, dead, 0).index_copy_(
+            0, pixels.places.long(), measured - solved.sums
+        )
 
         pairs = pairs.subset(chosen(pick(inside, pairs.w) & (pairs.charge > 0)))
-        keys = pairs.slice.long() * self.projector.n_cells + pick(grids.order, pairs.cell)
+        keys = (pairs.slice.long() + first) * self.projector.n_cells + pick(grids.order, pairs.cell)
         keys, order = keys.sort()
-        return keys, pick(pairs.charge, order)
+        return _Solved(keys, pick(pairs.charge, order), charge[:-1, own], totals)
+
+
+def _by_plane(values: Tensor, planes: Tensor) -> Tensor:
+    return torch.stack(
+        [(values * (planes == plane)).sum(dtype=torch.float64) for plane in range(3)]
+    )

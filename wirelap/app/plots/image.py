@@ -47,8 +47,22 @@ def _bright(values: Array) -> float:
     return float(np.percentile(values[values > 0], 99)) if (values > 0).any() else 1.0
 
 
+def _fitted(points: Array, electrons: Array) -> Array:
+    """Which points to draw: all but a few specks that lie far from the rest of the charge."""
+    if not electrons.any():
+        return np.ones(len(points), bool)
+    low, high = np.quantile(points, [0.01, 0.99], 0, weights=electrons, method="inverted_cdf")
+    margin = 0.15 * (high - low).max() + 10 * _FINEST
+    return np.asarray(((points >= low - margin) & (points <= high + margin)).all(axis=1))
+
+
 def image_figure(points: Array, electrons: Array, title: str) -> Figure:
     """The sum of the electrons along x, y and z, in a box that fits the `(n, 3)` points in mm."""
+    shown = _fitted(points, electrons)
+    count = f"{len(points):,} points"
+    if not shown.all():
+        count += f"; {electrons[~shown].sum() / electrons.sum():.1%} of the charge is out of view"
+    points, electrons = points[shown], electrons[shown]
     ends = np.stack([points.min(axis=0), points.max(axis=0)]) if len(points) else np.zeros((2, 3))
     size = np.ptp(ends.astype(np.float64), axis=0)
     size = np.maximum(size + 0.06 * size.max(), max(0.25 * size.max(), 10 * _FINEST))
@@ -67,7 +81,7 @@ def image_figure(points: Array, electrons: Array, title: str) -> Figure:
         axes.set(xlabel=f"{'xyz'[view[0]]} (m)", ylabel=f"{'xyz'[view[1]]} (m)")
     label = f"electrons in {pixel:.0f} x {pixel:.0f} mm"
     figure.colorbar(drawn, ax=figure.axes, shrink=0.5, label=label)
-    figure.suptitle(f"{printable(title)}\n{len(points):,} points", parse_math=False)
+    figure.suptitle(f"{printable(title)}\n{count}", parse_math=False)
     return figure
 
 

@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     faint: float  # as a share of the charge on a pair's W pixel
     noise: float  # added to both sides of a ratio
     most: float  # the greatest ratio, so that a ghost cannot take up whatever charge is left
-    unseen: tuple[float, float]  # the least ratio of a dead U or V pixel, and of a dead W pixel
+    unseen: float  # the least ratio of a dead U or V pixel. That of a dead W pixel is 1.
     dense: tuple[float, float]  # the charge around a pair that halves it: first and last round
     side: float  # the weight of a neighbouring voxel in that charge
     regain: float  # the greatest factor by which a W pixel then gets its charge back
@@ -48,9 +48,9 @@ class Balance:
     """
 
     def __init__(
-        self, grid: Grid, window: Window, pairs: Pairs, settings: Settings, voxel: int, group: int
+        self, grid: Grid, window: Window, pairs: Pairs, settings: Settings, voxel: int
     ) -> None:
-        """A voxel has `voxel` slices. `pairs` ascend in `slice // group`, a multiple of that."""
+        """A voxel has `voxel` slices."""
         self._grid, self._settings, self._voxel = grid, settings, voxel
         self._backend = solving_for(window.charge.device)
         touched = torch.zeros_like(window.dead)
@@ -58,15 +58,11 @@ class Balance:
             touched.view(-1).index_fill_(0, places.long(), True)
         self.pixels = pixels = Pixels(grid, touched)
         self.pairs = Pairs(*pairs[:3], *map(pixels.find, pairs[3:]))
-        # Pairs of different groups share no pixel and no voxel, so threads can part there.
-        starts = torch.arange(0, touched.shape[1] + group, group, dtype=torch.int32)
-        self._cuts = torch.searchsorted(pairs.slice, starts.to(touched.device), out_int32=True)
         self._voxels: Voxels | None = None
 
         self.measured = pick(window.charge, pixels.places)
         self._dead, induction = pick(window.dead, pixels.places), pixels.planes < 2
-        least = self.measured.new_tensor([settings.unseen[0], *settings.unseen, 1])
-        self._least = pick(least, pixels.planes) * self._dead
+        self._least = torch.where(induction, settings.unseen, 1.0) * self._dead
         self._gaps = pick(window.gaps, pixels.places) & induction
         self._across = [side.where(induction, pixels.own) for side in pixels.across]
         self.sums = self._rescale(self.measured, (), self.pairs[3:])
@@ -74,8 +70,7 @@ class Balance:
     def _rescale(
         self, factors: Tensor, sources: tuple[Tensor, ...], targets: tuple[Tensor, ...]
     ) -> Tensor:
-        charge, size = self.pairs.charge, self.pixels.size
-        return self._backend.rescale(charge, factors, sources, targets, size, self._cuts)
+        return self._backend.rescale(self.pairs.charge, factors, sources, targets, self.pixels.size)
 
     def over_wires(self, values: Tensor) -> Tensor:
         """Blur U and V over their wires, as signal processing has blurred the measured charge."""
@@ -90,9 +85,7 @@ class Balance:
     def _around(self) -> tuple[Tensor, Tensor]:
         """The charge around each voxel, and each pair's voxel."""
         self._voxels = voxels = self._voxels or Voxels(self._grid, self.pairs, self._voxel)
-        charge, targets = self.pairs.charge, (voxels.of_pairs,)
-        own = self._backend.rescale(charge, charge, (), targets, voxels.size, self._cuts)
-        return voxels.around(own, self._settings.side), voxels.of_pairs
+        return voxels.around(self.pairs.charge, self._settings.side), voxels.of_pairs
 
     def _favour_dense(self, dense: float) -> None:
         (around, voxel), w = self._around(), (self.pairs.w,)
@@ -128,7 +121,7 @@ class Balance:
                     wanted = pick(excess, end).mul_(weight).add_(wanted)
             predicted = self._blurred(self.sums) + settings.noise
             ratios = (wanted / predicted).clamp_(max=1e3 if first else settings.most)
-            # A merged row that is dead in part still measures a lower bound.
+            # A dead pixel holds a lower bound: a bridge, or the live rows that it merges.
             ratios = self._blurred(ratios.clamp_(min=self._least))
             factors = (ratios if first else ratios.mul_(factors)).sqrt_()
             self.sums = self._rescale(factors, self.pairs[3:], self.pairs[3:])
@@ -152,7 +145,6 @@ class Balance:
             keep &= pick(around > alone, voxel) | pick(~self._dead, self.pairs.w)
         kept = chosen(keep)
         self.pairs = self.pairs.subset(kept)
-        self._cuts = torch.searchsorted(kept, self._cuts, out_int32=True)
         if self._voxels:
             self._voxels.of_pairs = pick(self._voxels.of_pairs, kept)
 

@@ -16,7 +16,6 @@ from wirelap.imaging.solver.voxels import Voxels
 _HIT = 400.0  # electrons in a merged pixel
 _BRIGHT = 7000.0  # the same, where a plane is missing
 _START = 15.0  # electrons a mm², before the first step
-_ON_DEAD = 0.4  # times that, on a dead row
 
 _LOST_SLOPE = 0.15  # the spread of such tracks' slopes, in that plane
 _LEAST_STEEPNESS = 0.07  # in the other two, of which flatter tracks would give far too many pairs
@@ -42,7 +41,6 @@ def _seen(grids: Grids, window: Window) -> Pairs:
     hit = window.charge > _HIT
     pairs = _lit(grids, window, hit | window.dead)
     u, v, w = (pick(hit, places) for places in pairs[3:])
-    pairs.charge.mul_(torch.where(u & v & w, 1.0, _ON_DEAD))
     return pairs.subset(chosen(u & v | w & (u | v)))
 
 
@@ -68,9 +66,8 @@ def _lost(grids: Grids, window: Window, slopes: Slopes, plane: int) -> Pairs:
 
 
 def candidates(grids: Grids, window: Window, slopes: Slopes) -> Pairs:
-    """The pairs of a merged window, by slice. A pair may occur once for each way to see it."""
-    pairs = Pairs.joined([_seen(grids, window), *(_lost(grids, window, slopes, k) for k in (0, 1))])
-    return pairs.subset(pairs.slice.sort(stable=True).indices)
+    """The pairs of a merged window. A pair may occur once for each way to see it."""
+    return Pairs.joined([_seen(grids, window), *(_lost(grids, window, slopes, k) for k in (0, 1))])
 
 
 def extended(grids: Grids, window: Window, slopes: Slopes, solved: Balance) -> Pairs:
@@ -83,7 +80,7 @@ def extended(grids: Grids, window: Window, slopes: Slopes, solved: Balance) -> P
     pairs = Pairs(*solved.pairs[:3], *(pick(known, numbers) for numbers in solved.pairs[3:]))
     pixels = Pixels(grid, ((window.charge > _HIT) | window.dead) & (grid.planes == 2)[:, None])
     w, voxels = pixels.find(pairs.w), Voxels(grid, pairs, _LONG)
-    around = voxels.around(add_up(pairs.charge, voxels.of_pairs, voxels.size), 1.0)
+    around = voxels.around(pairs.charge, 1.0)
     claim = pick(around, voxels.of_pairs) * pairs.charge / (pairs.charge + _FAINT)
     # The greatest claim on each pixel, with its block in the lower bits.
     best = w.new_zeros(pixels.size, dtype=torch.int64)

@@ -26,8 +26,7 @@ def chosen(mask: Tensor) -> Tensor:
 
 def add_up(values: Tensor, targets: Tensor, size: int) -> Tensor:
     """The sum of the values at each target, with the same bits on every run."""
-    whole = torch.tensor([0, len(values)])
-    return solving_for(values.device).rescale(values, values, (), (targets,), size, whole)
+    return solving_for(values.device).rescale(values, values, (), (targets,), size)
 
 
 class Window(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wirelap.imaging.solver.grids import Grid
-from wirelap.imaging.solver.pixels import Pairs, pick
+from wirelap.imaging.solver.pixels import Pairs, add_up, pick
 from wirelap.projection.backends.solving import solving_for
 
 
@@ -30,7 +30,8 @@ class Voxels:
         self._links = [self._backend.links(keys, n) for n in (1, grid.stride, grid.site_count)]
 
     def around(self, charge: Tensor, side: float) -> Tensor:
-        """Sum the voxels' charge over 3 x 3 x 3, with the weight `side` for a step on any axis."""
+        """The pairs' charge in the 3 x 3 x 3 around each voxel. A step aside weighs `side`."""
+        charge = add_up(charge, self.of_pairs, self.size)
         for links in self._links:
             charge = self._backend.mix(charge, *links, 1.0, side)
         return charge

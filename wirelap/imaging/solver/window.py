@@ -1,10 +1,11 @@
 """The method, for one window of slices: from the charge on the channels to that in the cells.
 
-1. Merge the pixels, and find the direction of the tracks in them (`slopes.py`).
-2. List the pairs of a block and a merged slice that may hold charge (`blocks.py`).
-3. Solve for their charge (`balance.py`), and carry it along tracks that only W has seen.
-4. Split the blocks that got charge into their cells, and solve again.
-5. Scale the result to the charge on W.
+1. Draw tracks across dead rows (`bridges.py`).
+2. Merge the pixels, and find the direction of the tracks in them (`slopes.py`).
+3. List the pairs of a block and a merged slice that may hold charge (`blocks.py`).
+4. Solve for their charge (`balance.py`), and carry it along tracks that only W has seen.
+5. Split the blocks that got charge into their cells, and solve again.
+6. Scale the result to the charge on W.
 
 The figures were chosen together, by a search for the least misplaced charge on simulated events.
 `benchmarks/imaging.py` shows what a change to them does.
@@ -16,6 +17,7 @@ import torch
 
 from wirelap.imaging.solver.balance import Balance, Settings
 from wirelap.imaging.solver.blocks import candidates, extended
+from wirelap.imaging.solver.bridges import bridge
 from wirelap.imaging.solver.grids import Grids
 from wirelap.imaging.solver.pixels import Pairs, Window, add_up, chosen, pick
 from wirelap.imaging.solver.slopes import merge
@@ -29,7 +31,7 @@ _COARSE = Settings(
     faint=3e-4,
     noise=3500.0,
     most=2.6,
-    unseen=(0.87, 0.93),
+    unseen=0.75,
     dense=(1.5e5, 3e4),
     side=1.0,
     regain=1.4,
@@ -42,7 +44,7 @@ _FINE = Settings(  # for slices of `_SLICE`
     faint=1e-3,
     noise=1300.0,
     most=5.0,
-    unseen=(0.86, 1.0),
+    unseen=0.65,
     dense=(2e5, 2.5e5),
     side=0.85,
     regain=9.0,
@@ -55,7 +57,7 @@ _HIT = 100.0  # electrons in a pixel of such a slice
 _KEPT_BLOCKS, _KEPT_CELLS = 0.003, 0.01  # the least share of its W pixel's charge
 _ALONE = 3e4  # electrons around a block on a dead W row
 _LOST = 0.3  # the share of a block's charge that a plane must have lost, to need no hit there
-_LAST_FACTOR = 100.0
+_LAST_FACTOR = 1e4  # the most by which the last scaling may raise a pair
 _BYTES_A_PAIR = 150
 
 
@@ -77,7 +79,7 @@ class Scales(NamedTuple):
 
 
 def _split(grids: Grids, window: Window, merged: Window, blocks: Pairs, scales: Scales) -> Pairs:
-    """The pairs of the blocks' cells and slices that have hits, by merged slice."""
+    """The pairs of the blocks' cells and slices that have hits."""
     count, length = len(grids.blocks.areas), scales.merged
     keys, number = (blocks.slice.long() * count + blocks.cell).unique(return_inverse=True)
     block, first = (keys % count).int(), (keys // count * length).int()
@@ -121,11 +123,12 @@ def _split(grids: Grids, window: Window, merged: Window, blocks: Pairs, scales: 
 
 
 def solve_window(grids: Grids, window: Window, scales: Scales) -> Balance:
-    """The solution, whose cells are numbered as in `grids.cells`."""
+    """The solution, whose cells are numbered as in `grids.cells`. It fills in dead pixels."""
+    bridge(grids, window, scales.mm)
     merged, slopes = merge(grids, window, scales.merged, scales.mm)
     pairs, voxel = candidates(grids, merged, slopes), scales.coarse // scales.merged
     check_memory(len(pairs.cell) * _BYTES_A_PAIR, f"solving for {len(pairs.cell):,} pairs")
-    solved = Balance(grids.blocks, merged, pairs, _COARSE, voxel, voxel)
+    solved = Balance(grids.blocks, merged, pairs, _COARSE, voxel)
     solved.solve()
     solved.prune(_KEPT_BLOCKS, _ALONE)
 
@@ -136,7 +139,7 @@ def solve_window(grids: Grids, window: Window, scales: Scales) -> Balance:
         # Nearly every long slice has a gap, which then says little about a baseline.
         baseline=_FINE.baseline * min(1.5 * _SLICE / scales.mm, 1),
     )
-    solved = Balance(grids.cells, window, pairs, settings, scales.voxel, scales.merged)
+    solved = Balance(grids.cells, window, pairs, settings, scales.voxel)
     del pairs
     solved.solve()
     solved.prune(_KEPT_CELLS)

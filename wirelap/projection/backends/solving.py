@@ -1,12 +1,12 @@
 """The primitives of the charge solver in `wirelap.imaging`, and their plain torch versions.
 
 The solver works on flat lists that change from one event to the next, so these take no plan.
-Values are float32 and indices int32. Results have the same bits on every run and for any number of
-threads. `cpu/solving.py` has them in Numba; every other device runs the torch versions here.
+Values are float32 and indices int32. Results have the same bits on every run.
+`cpu/solving.py` has them in Numba; every other device runs the torch versions here.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -18,6 +18,9 @@ _STEPS = 2.0**20  # integers to 1, in the sums of `rescale`
 
 
 class Solving(Protocol):
+    def each(self, work: Callable[[int], object], numbers: range) -> None:
+        """Call `work` on each number, on several threads at once where that is quicker."""
+
     def pick(self, values: Tensor, index: Tensor) -> Tensor:
         """`values.flatten()[index]`. The index is trusted."""
 
@@ -46,13 +49,9 @@ class Solving(Protocol):
         sources: Sequence[Tensor],
         targets: Sequence[Tensor],
         size: int,
-        cuts: Tensor,
     ) -> Tensor:
         """Multiply `values` in place by `factors[s]` for each s of `sources`. Then add them to
-        `size` zeros at each of `targets`, and return those sums.
-
-        `cuts` ascends from 0 to `len(values)`. No target is on both sides of a cut.
-        """
+        `size` zeros at each of `targets`, and return those sums."""
 
     def mix(self, values: Tensor, before: Tensor, after: Tensor, own: float, side: float) -> Tensor:
         """`own * values + side * (values[before] + values[after])`."""
@@ -61,6 +60,11 @@ class Solving(Protocol):
 def solving_for(device: torch.device) -> Solving:
     name = _ON_CPU if device.type == "cpu" else __name__
     return cast(Solving, sys.modules.get(name) or import_module(name))
+
+
+def each(work: Callable[[int], object], numbers: range) -> None:
+    for number in numbers:
+        work(number)
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
@@ -96,7 +100,6 @@ def rescale(
     sources: Sequence[Tensor],
     targets: Sequence[Tensor],
     size: int,
-    cuts: Tensor,
 ) -> Tensor:
     for source in sources:
         values *= factors.index_select(0, source)

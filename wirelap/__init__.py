@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from wirelap.imaging.fit import check
     from wirelap.imaging.hits import match_hits
     from wirelap.imaging.imager import Image, Imager
+    from wirelap.models.layers import CellConv, CoarsePool
     from wirelap.models.runs import load_run
     from wirelap.projection import ActiveCells, PersistentIndex, Projector, portable, step
     from wirelap.projection.cellwise import NotFusedWarning
@@ -23,7 +24,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ActiveCells",
+    "CellConv",
     "CellMap",
+    "CoarsePool",
     "Detector",
     "DetectorConfig",
     "Frame",
@@ -56,6 +59,7 @@ _MODULES = {
     "imaging.fit": ("check",),
     "imaging.hits": ("match_hits",),
     "imaging.imager": ("Image", "Imager"),
+    "models.layers": ("CellConv", "CoarsePool"),
     "models.runs": ("load_run",),
     "projection": ("ActiveCells", "PersistentIndex", "Projector", "portable", "step"),
     "projection.cellwise": ("NotFusedWarning",),

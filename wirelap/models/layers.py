@@ -1,0 +1,99 @@
+"""Layers through which the planes of a frame see each other, to drop into any network.
+
+They take `(batch, features, channels, ticks)`, as `nn.Conv2d` does, with the rows of a map or of
+`cells.coarsen(k)` in any order. Their parameters do not depend on the map.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wirelap.errors import InputError
+from wirelap.geometry import CellMap, CoarseMap
+from wirelap.projection import PersistentIndex, Projector
+
+
+class CellConv(nn.Module):
+    """A learned layer over the cells: `(B, in_features, C, T)` to `(B, out_features, C, T)`.
+
+    For each channel and hidden unit it takes the greatest `relu(own + a + b)` over the channel's
+    cells, and ends in a linear layer. `own` is linear in the channel's features, and `a` and `b` in
+    those of a cell's other two channels, with weights for each plane. A channel with no cells has 0
+    in its hidden units.
+
+    The linear maps are applied to the frame, before any cell is looked at, and relu after the
+    maximum. What is left for the cells is one coincidence, so memory is hidden x channels x ticks.
+    """
+
+    order: Tensor
+    inverse: Tensor
+    has_cells: Tensor
+
+    def __init__(
+        self, cells: CellMap | CoarseMap, in_features: int, out_features: int, hidden: int = 64
+    ) -> None:
+        super().__init__()
+        sizes = {"in_features": in_features, "out_features": out_features, "hidden": hidden}
+        for name, size in sizes.items():
+            if not (isinstance(size, int | np.integer) and size > 0):
+                raise InputError(f"{name} must be a whole number, at least 1, not {size!r}")
+        if not hasattr(cells, "cells_chans"):
+            raise InputError(f"cells must be a map or a coarse map, not {type(cells).__name__}")
+        self.in_features, self.channels = int(in_features), len(cells.planes)
+        self.own = nn.ModuleList(nn.Linear(in_features, hidden) for _ in "UVW")
+        self.partner = nn.ModuleList(nn.Linear(in_features, hidden, bias=False) for _ in "UVW")
+        self.out = nn.Linear(hidden, out_features)
+
+        # Inside the layer the rows are sorted by plane, and within a plane as the wires lie, in
+        # which order a coincidence is fastest.
+        order = np.concatenate(sorted(cells.groups, key=lambda rows: cells.planes[rows[0]]))
+        inverse = np.argsort(order)
+        rows = inverse.astype(np.int32)[cells.cells_chans]
+        self.projector = Projector.from_cells_chans(rows, self.channels, dim=0)
+        self._plane_sizes = np.bincount(cells.planes, minlength=3).tolist()
+        has_cells = np.bincount(rows.ravel(), minlength=self.channels) > 0
+        for name, array in {"order": order, "inverse": inverse, "has_cells": has_cells}.items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self._gaps = not has_cells.all()
+
+    def forward(self, frame: Tensor) -> Tensor:
+        expected = self.in_features, self.channels
+        # Under torch.jit.trace the sizes are tensors, and a test of them would warn.
+        if frame.ndim != 4 or (
+            not isinstance(frame.shape[0], Tensor) and frame.shape[1:3] != expected
+        ):
+            raise InputError(
+                f"the layer takes (batch, {expected[0]} features, {expected[1]} channels, ticks), "
+                f"not {tuple(frame.shape)}"
+            )
+        # As (channels, batch, ticks, features), a row is long even if the ticks are few.
+        planes = frame.permute(2, 0, 3, 1).index_select(0, self.order).split(self._plane_sizes)
+        own, partner = (
+            torch.cat([layer(plane) for layer, plane in zip(layers, planes, strict=True)])
+            for layers in (self.own, self.partner)
+        )
+        hidden = (own + self.projector.coincidence(partner, "amax", combine="sum").mp2).relu_()
+        if self._gaps:
+            hidden = hidden.masked_fill(~self.has_cells[:, None, None, None], 0)
+        result: Tensor = self.out(hidden).index_select(0, self.inverse).permute(1, 3, 0, 2)
+        return result.contiguous()
+
+
+class CoarsePool(nn.Module):
+    """Moves a frame `(..., C, T)` between the rows of a map and those of `cells.coarsen(k)`."""
+
+    def __init__(self, coarse: CoarseMap) -> None:
+        super().__init__()
+        if not hasattr(coarse, "parents"):
+            raise InputError(f"coarse must be from cells.coarsen(k), not a {type(coarse).__name__}")
+        self.index = PersistentIndex(coarse.parents, len(coarse.planes), dim=-2)
+
+    def pool(self, frame: Tensor, reduce: str = "mean") -> Tensor:
+        """Each coarse row gets the "mean", "sum", "amax" or "amin" of its channels."""
+        return self.index.scatter(frame, reduce)
+
+    def unpool(self, coarse_frame: Tensor) -> Tensor:
+        """Each channel gets the value of its coarse row."""
+        return self.index.gather(coarse_frame, "sum")
+
+    forward = pool

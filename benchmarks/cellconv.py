@@ -1,8 +1,8 @@
 """`wl.CellConv` and its backward beside plain torch: `python -m benchmarks.cellconv`.
 
 The peer has the same linear layers, and goes channel by channel, so that its sums stay in the
-cache. It keeps only each winner for backward. Past `COLUMNS` (ticks x hidden units) it would take minutes, so it is timed on fewer ticks,
-and scaled; it gains nothing from more at a time.
+cache. It keeps only each winner for backward. Past `COLUMNS` (ticks x hidden units) it would take
+minutes, so it is timed on fewer ticks, and scaled; it gains nothing from more at a time.
 """
 
 import argparse

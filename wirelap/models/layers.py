@@ -4,6 +4,8 @@ They take `(batch, features, channels, ticks)`, as `nn.Conv2d` does, with the ro
 `cells.coarsen(k)` in any order. Their parameters do not depend on the map.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,14 @@ from torch import Tensor, nn
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, CoarseMap
 from wirelap.projection import PersistentIndex, Projector
+
+
+def _applied(layer: Any, x: Tensor) -> Tensor:
+    """A linear layer along the features of (batch, features, rows, ticks), without moving them."""
+    weight, flat = layer.weight.expand(x.shape[0], -1, -1), x.flatten(2)
+    y = weight.bmm(flat) if layer.bias is None else layer.bias[:, None].baddbmm(weight, flat)
+    result: Tensor = y.view(x.shape[0], layer.out_features, x.shape[2], x.shape[3])
+    return result
 
 
 class CellConv(nn.Module):
@@ -44,12 +54,14 @@ class CellConv(nn.Module):
         self.partner = nn.ModuleList(nn.Linear(in_features, hidden, bias=False) for _ in "UVW")
         self.out = nn.Linear(hidden, out_features)
 
-        # Inside the layer the rows are sorted by plane, and within a plane as the wires lie, in
-        # which order a coincidence is fastest.
-        order = np.concatenate(sorted(cells.groups, key=lambda rows: cells.planes[rows[0]]))
+        # Inside the layer the rows are sorted by plane. If they must be moved for that, they are
+        # also put as the wires lie, in which order a coincidence is fastest.
+        self._moves = bool((np.diff(cells.planes) < 0).any())
+        groups = sorted(cells.groups, key=lambda rows: cells.planes[rows[0]])
+        order = np.concatenate(groups) if self._moves else np.arange(self.channels)
         inverse = np.argsort(order)
         rows = inverse.astype(np.int32)[cells.cells_chans]
-        self.projector = Projector.from_cells_chans(rows, self.channels, dim=0)
+        self.projector = Projector.from_cells_chans(rows, self.channels)
         self._plane_sizes = np.bincount(cells.planes, minlength=3).tolist()
         has_cells = np.bincount(rows.ravel(), minlength=self.channels) > 0
         for name, array in {"order": order, "inverse": inverse, "has_cells": has_cells}.items():
@@ -66,17 +78,18 @@ class CellConv(nn.Module):
                 f"the layer takes (batch, {expected[0]} features, {expected[1]} channels, ticks), "
                 f"not {tuple(frame.shape)}"
             )
-        # As (channels, batch, ticks, features), a row is long even if the ticks are few.
-        planes = frame.permute(2, 0, 3, 1).index_select(0, self.order).split(self._plane_sizes)
+        planes = (frame.index_select(2, self.order) if self._moves else frame).split(
+            self._plane_sizes, 2
+        )
         own, partner = (
-            torch.cat([layer(plane) for layer, plane in zip(layers, planes, strict=True)])
+            torch.cat([_applied(layer, x) for layer, x in zip(layers, planes, strict=True)], 2)
             for layers in (self.own, self.partner)
         )
-        hidden = (own + self.projector.coincidence(partner, "amax", combine="sum").mp2).relu_()
+        hidden = own.add_(self.projector.coincidence(partner, "amax", combine="sum").mp2).relu_()
         if self._gaps:
-            hidden = hidden.masked_fill(~self.has_cells[:, None, None, None], 0)
-        result: Tensor = self.out(hidden).index_select(0, self.inverse).permute(1, 3, 0, 2)
-        return result.contiguous()
+            hidden = hidden.masked_fill(~self.has_cells[:, None], 0)
+        result = _applied(self.out, hidden)
+        return result.index_select(2, self.inverse) if self._moves else result
 
 
 class CoarsePool(nn.Module):

@@ -16,6 +16,7 @@ import numpy as np
 
 from wirelap.configs import detector_presets
 from wirelap.configs.training import TrainingConfig
+from wirelap.data.frames.alignment import foreign_channels
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, Detector, load
 from wirelap.geometry.wires import Bools, Ints
@@ -102,7 +103,7 @@ class Anodes:
         return cls(
             {name: Rows(own, np.isin(own, dead)) for name, own in ids.items()},
             lru_cache(KEPT_MAPS)(lambda name: detector.build(idents[name], config.cells)),
-            whole=not config.anodes and len(idents) == len(detector.anodes),
+            whole=set(config.anodes) <= {"all"} and len(idents) == len(detector.anodes),
         )
 
     @property
@@ -115,9 +116,13 @@ class Anodes:
         return self._fingerprints[anode]
 
     def holding(self, channel_ids: Ints) -> list[str]:
-        """The anodes that have any of these channels."""
-        rows = self.rows.items()
-        return [name for name, own in rows if np.isin(own.channel_ids, channel_ids).any()]
+        """The anodes that frames with these channels are of.
+
+        Those of one half of a split anode have some of the other's channels, but are not of it.
+        """
+        found = {name: np.isin(own.channel_ids, channel_ids) for name, own in self.rows.items()}
+        held = {a: set(self.rows[a].channel_ids[x].tolist()) for a, x in found.items() if x.any()}
+        return [a for a in held if found[a].all() or not any(held[a] < x for x in held.values())]
 
     def channel_ids(self, anodes: Sequence[str] = ()) -> Ints:
         """The ascending IDs of some anodes, or of all."""
@@ -125,11 +130,4 @@ class Anodes:
 
     def contradiction(self, channel_ids: Ints) -> str | None:
         """Why frames with these channels are plainly not of this detector, if they are not."""
-        known = self.channel_ids()
-        foreign = np.isin(channel_ids, known, invert=True).sum()
-        if not self.whole or 2 * foreign <= len(channel_ids):
-            return None
-        return (
-            f"the frames do not fit the detector: it lacks {foreign:,} of their "
-            f"{len(channel_ids):,} channels, having only IDs from {known[0]} to {known[-1]}"
-        )
+        return foreign_channels(channel_ids, self.channel_ids()) if self.whole else None

@@ -100,3 +100,12 @@ def test_bad_input_with_a_detector(detector, cells, cli):
     write_frames("far.h5", replace(event(cells, 1), channel_ids=cells.channel_ids + 9000))
     result = cli("project", detector, "far.h5", "-o", "out.h5")
     assert "no channel in common" in result.stderr and not Path("out.h5").exists()
+
+
+def test_frames_that_lie_mostly_outside_the_detector_are_refused(cells, cli):
+    write_frames("wide.h5", event(cells, 1).on_rows(np.arange(600)))
+    result = cli("project", "toy", "wide.h5", "-o", "out.h5")
+    assert result.returncode == 2 and "it lacks 348 of their 600 channels" in result.stderr
+    assert cli("project", "toy", "wide.h5", "-o", "out.h5", "--no-check").returncode == 0
+    cells.save("map.h5")  # which may be one anode of a larger detector
+    assert cli("project", "map.h5", "wide.h5", "-o", "out.h5").returncode == 0

@@ -2,13 +2,14 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
 
 import wirelap as wl
-from tests.app.training.helpers import config, logged, weights
-from wirelap.data.datasets import Crops, open_events
+from tests.app.training.helpers import SMALL, config, logged, refused, weights
+from wirelap.data.datasets import Crops, FileEvents, open_events
 from wirelap.models.loss import SignalLoss
 from wirelap.models.runs import load_run
 
@@ -58,6 +59,25 @@ def test_files_bring_in_every_anode_and_are_counted(evaluate, train, files):
     both, one = scored("sim-0.h5", "sim-5.h5"), scored("sim-5.h5")
     assert (both["anodes"], one["anodes"]) == ({"0": 3, "5": 3}, {"5": 3})
     assert both["planes"]["U"]["true_rois"] > one["planes"]["U"]["true_rois"] > 0
+
+
+def test_frames_of_half_a_split_anode_are_not_taken_for_the_other_half(ok, train):
+    shared = "planes.U.shared_with = 0, planes.V.shared_with = 0"
+    Path("split.toml").write_text(SMALL + f"anodes = [{{ident = 0}}, {{ident = 1, {shared}}}]")
+    ok("simulate", config(detector="split.toml"), "--anode", 1, "--events", 2, "-o", "half.h5")
+    done = train(config(detector="split.toml", data__files="half.h5"), "-o", "run", "--steps", 1)
+    assert "(anode 1)" in done.stderr
+
+    run = load_run("run", anode=1)
+    frame = next(wl.read_frames("half.h5", run.config.data.inputs))
+    sample = FileEvents.open([run.cells], run.config.data, "cache")[0]
+    expected = run.network(torch.from_numpy(sample.frame[None])).sigmoid()[0, 0].detach()
+    torch.testing.assert_close(torch.from_numpy(run.predict(frame).data[:, ::4]), expected)
+
+
+def test_all_the_anodes_of_a_smaller_detector_do_not_pass_for_the_files(cli, ok):
+    ok("simulate", config(detector="toy"), "--events", 2, "-o", "toy.h5")
+    refused(cli("train", config(anodes="all", data__files="toy.h5")), "do not fit the detector")
 
 
 def test_a_run_of_format_1_goes_on_without_the_anodes_that_it_never_had(train, files):

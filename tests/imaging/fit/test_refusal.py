@@ -42,6 +42,12 @@ def test_another_detectors_frames_are_refused(source, target, tag, maps):
     assert "do not fit the map" in refusal(maps[target], events(maps[source], tag=tag))
 
 
+def test_tracks_in_the_other_half_of_a_split_anode_pass(maps):
+    # The file lists the U and V channels that the halves share, and none of this half's W.
+    other = wl.build("dune-vd-crp", anode=120)
+    assert refusal(maps["dune-vd-crp"], events(other, 2, tracks=8, ticks=1000)) is None
+
+
 def test_shuffled_rows_are_refused(maps):
     cells, random = maps["iceberg"], np.random.default_rng(0)
     order = np.concatenate(

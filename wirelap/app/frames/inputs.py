@@ -128,6 +128,7 @@ class FrameInput:
                 ident=self.ident,
                 orientation=self.orientation,
                 rows=rows,
+                whole=parts[0].anode is not None and not self.no_check,
             )
             return (Event(frame, parts[index], self) for index, frame in found)
 

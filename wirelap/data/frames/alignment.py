@@ -60,6 +60,17 @@ def read_channels(event: Event, tag: str, rows: Ids | None) -> Ids:
     return rows
 
 
+def foreign_channels(listed: Ids, detector: Ids) -> str | None:
+    """Why frames that list these channels are plainly not of a whole detector, if they are not."""
+    foreign = np.isin(listed, detector, invert=True).sum()
+    if 2 * foreign <= len(listed):
+        return None
+    return (
+        f"the frames do not fit the detector: it lacks {foreign:,} of their {len(listed):,} "
+        f"channels, having only IDs from {detector.min()} to {detector.max()}"
+    )
+
+
 @dataclass(frozen=True)
 class StoredFrame:
     """One tag of one event. `array` may still be on disk."""

@@ -20,6 +20,7 @@ from wirelap.data.frames.alignment import (
     ORIENTATIONS,
     Ids,
     StoredFrame,
+    foreign_channels,
     read_channels,
     read_dead,
     read_tickinfo,
@@ -67,13 +68,16 @@ def read_parts(
     ident: int | None = None,
     orientation: str | None = None,
     rows: ArrayLike | None = None,
+    whole: bool = False,
 ) -> Iterator[tuple[int, Frame]]:
     """As `read_frames` with `require_ticks`, but a part of the detector at a time.
 
     `parts` lists the channel IDs of each part. For each event, this yields the index and the frame
     of each part that it has channels of. An event that has none is one empty frame.
+    With `whole`, the parts are all of the detector, and an event mostly outside them is refused.
     """
-    return _Reader.of(path, tag, parts, ticks, ident, orientation, rows, True).frames()
+    reader = _Reader.of(path, tag, parts, ticks, ident, orientation, rows, True)
+    return replace(reader, whole=whole).frames()
 
 
 def list_frames(path: str | os.PathLike[str]) -> dict[int, list[str]]:
@@ -130,6 +134,7 @@ class _Reader:
     orientation: str | None
     rows: Ids | None
     window_in_doubt: bool  # whether it has to reach some event, and is not yet known to
+    whole: bool = False  # whether channels outside the parts are another detector's
     # The tags that some event of the file is known to hold on the wanted channels.
     found: set[str] = field(default_factory=set)
 
@@ -183,6 +188,7 @@ class _Reader:
                     continue
                 empty = False
                 with reading(f"event {event.ident}"):
+                    self._refuse_foreign(event)
                     pieces = self._split(event) or {index: event}
                 for index in list(pieces):
                     with reading(f"event {event.ident}"):
@@ -198,6 +204,14 @@ class _Reader:
                     return
             if empty:
                 raise InputError("it holds no frames" if ident is None else f"no event is {ident}")
+
+    def _refuse_foreign(self, event: Event) -> None:
+        names = [name for tag in self.tags for name in matching(tag, event.tags)]
+        if self.whole and names and self.channel_ids is not None:
+            ids = np.concatenate([read_channels(event, name, self.rows) for name in names])
+            # With none in common, `_search_other_events` names both ranges of IDs.
+            if self._is_ours(ids) and (why := foreign_channels(ids, self.channel_ids)):
+                raise InputError(f"{why}. To go on all the same, give --no-check")
 
     def _split(self, event: Event) -> dict[int, Event]:
         """For each of several parts that the event has channels of, the arrays that hold them."""

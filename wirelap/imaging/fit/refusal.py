@@ -111,7 +111,9 @@ class FitTest:
         if (self._sums.slices / [1, 1, 4]).max() >= _ENOUGH_SLICES:
             for plane in np.flatnonzero(self._sums.peaks < 0.01 * self._sums.peaks.max()):
                 ids = cells.channel_ids[cells.planes == plane]
-                if 2 * (lacking := np.isin(ids, frame.absent).sum()) > len(ids):
+                lacking = np.isin(ids, frame.absent).sum()
+                # Some events may lie wholly in the other half of a split anode, but not all.
+                if 2 * lacking > len(ids) and (self.done or not _is_split(cells, int(plane))):
                     return (
                         f"they hold tracks, but next to nothing on {'UVW'[plane]}, and lack "
                         f"{lacking:,} of its {len(ids):,} channels ({ids.min()} to {ids.max()})"
@@ -139,6 +141,12 @@ class FitTest:
                 f"cross, and chance alone puts {tally.chance.mean():.0%} there"
             )
         return None
+
+
+def _is_split(cells: CellMap, plane: int) -> bool:
+    """Whether both other planes run on into another anode, whose tracks this one cannot see."""
+    used = np.bincount(cells.cells_chans.ravel(), minlength=len(cells.planes)) > 0
+    return all(used[cells.planes == other].mean() < 0.9 for other in {0, 1, 2} - {plane})
 
 
 def _by_plane(values: Floats, planes: Ints) -> Floats:

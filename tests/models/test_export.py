@@ -119,3 +119,16 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(wl.InputError, match=r"a.onnx: the name must end in"):
         export(network, CELLS, 2, tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
+
+
+class Counting(torch.nn.Conv2d):
+    def forward(self, frame):
+        return super().forward(frame) / frame.shape[-1].bit_length()
+
+
+def test_any_failure_of_a_users_class_is_named(tmp_path):
+    with pytest.raises(wl.InputError, match=r"Counting cannot be saved .*bit_length"):
+        export(network := Counting(2, 1, 1), CELLS, 2, tmp_path / "a.ts")
+    network.kept = 2 * network.weight  # as the older weight_norm keeps one
+    with pytest.raises(wl.InputError, match="copying Counting to export it failed"):
+        export(network, CELLS, 2, tmp_path / "a.ts")

@@ -19,9 +19,11 @@ from wirelap.files import replacing
 from wirelap.geometry import CellMap
 from wirelap.geometry.rows import rows_of
 from wirelap.models.networks import PlaneUNet, StackedUNet
+from wirelap.models.own_classes import running
 from wirelap.models.unet import GroupUNets, UNet
 from wirelap.models.wirecell import row_order
 from wirelap.projection import portable
+from wirelap.projection.torch_private import device_type, inline_calls
 
 SUFFIXES = (".ts", ".pt", ".pt2")
 
@@ -51,7 +53,8 @@ class Deployed(nn.Module):
                 f"rows must list each of the {len(ids):,} channel IDs from {ids.min()} to "
                 f"{ids.max()} that the network takes, once"
             )
-        self.network = portable(network).cpu().float()
+        with running(f"copying {type(network).__name__} to export it"):
+            self.network = portable(network).cpu().float()
         if plane is not None:
             for unets in [m for m in self.network.modules() if isinstance(m, GroupUNets)]:
                 unets.keep_plane(plane)
@@ -102,7 +105,7 @@ def export(
             saved = (_save_program if suffix == ".pt2" else _save_script)(module, example, content)
             # A trace silently keeps whatever Python decided from the example.
             alike = torch.allclose(saved(other), module(other), atol=1e-3, equal_nan=True)
-        except (RuntimeError, ValueError, AssertionError) as error:
+        except Exception as error:  # A user's code may raise anything on a traced size.
             raise InputError(f"{refusal}: {_cause(error)}") from error
     if not alike:
         raise InputError(f"{refusal}: its Python code depends on its input's size or values")
@@ -118,11 +121,11 @@ def _cause(error: Exception) -> str:
 
 def _save_script(module: Deployed, example: Tensor, file: io.BytesIO) -> Any:
     traced = torch.jit.trace(module, example, check_trace=False)
-    torch._C._jit_pass_inline(graph := traced.graph)
+    inline_calls(graph := traced.graph)
     _check_portable(str(graph))
     # A trace records the example's device wherever a tensor is made. Ask the input instead.
     device = graph.prependNode(graph.create("prim::device", [list(graph.inputs())[1]])).output()
-    device.setType(torch._C.DeviceObjType.get())
+    device.setType(device_type())
     for constant in graph.findAllNodes("prim::Constant"):
         if constant.output().type() == device.type():
             constant.output().replaceAllUsesWith(device)

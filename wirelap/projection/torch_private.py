@@ -1,8 +1,9 @@
 """Every name of torch's that is not part of its public interface, behind a name of our own.
 
 The rest of `projection/` asks here which of torch's transforms are watching a call, and `cellwise`
-also how operators and autograd's graph are built. A new torch can break this file alone. The one
-exception is `PersistentIndex._apply`, which overrides a method of `nn.Module`.
+also how operators and autograd's graph are built, and `models.export` edits a traced graph. A new
+torch can break this file alone. The one exception is `PersistentIndex._apply`, which overrides a
+method of `nn.Module`.
 """
 
 import sys
@@ -158,6 +159,16 @@ def decomposition(name: str, overload: str) -> Callable[..., Any] | None:
 
     op: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
     return decomposition_table.get(op)
+
+
+def inline_calls(graph: Any) -> None:
+    """Replace each call in a TorchScript graph by the nodes of what it calls."""
+    _C._jit_pass_inline(graph)
+
+
+def device_type() -> Any:
+    """The type that a device has in a TorchScript graph."""
+    return _C.DeviceObjType.get()
 
 
 def library_path() -> str:

@@ -64,3 +64,8 @@ class Learning(Dice):
     def __init__(self):
         super().__init__()
         self.balance = nn.Parameter(torch.ones(()))
+
+
+class InPlace(Net):
+    def forward(self, frame):
+        return super().forward(frame).exp().add_(1)

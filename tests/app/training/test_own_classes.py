@@ -82,6 +82,7 @@ def test_a_run_starts_from_the_weights_of_another_on_another_detector(train):
         ({"training__loss": "own.py:Mean"}, ["Mean()", "one loss a sample, (1,), not ()"]),
         ({"training__loss": "own.py:Detached"}, ["the loss has no gradient"]),
         ({"training__loss": "own.py:Learning"}, ["Learning: a loss is not trained"]),
+        ({"model__kind": "own.py:InPlace"}, ["the backward pass failed", "inplace"]),
         ({"training__init": "own.py"}, ["training.init", "own.py: it is no checkpoint"]),
     ],
 )

@@ -7,6 +7,7 @@ is why a resumed run and a run on several devices repeat a plain one.
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from wirelap.data.datasets import Crops, Events, Sample
 from wirelap.errors import InputError
 from wirelap.models.anode_networks import AnodeNetworks
 from wirelap.models.loss import Loss
+from wirelap.models.own_classes import running
 from wirelap.models.runs import Checkpoint
 
 Batch = dict[str, Any]
@@ -80,6 +82,7 @@ def train(
     Returns how many samples each anode gave, in all the processes.
     """
     config, loop = start.config, start.config.training
+    own_code = is_own(config.model.kind) or loop.loss
     workers = count_workers(loop, fabric.device.type)
     held_out = Subset(events[1], range(min(len(events[1]), loop.validation_events)))
     validation = DataLoader(held_out, collate_fn=_stacked, num_workers=min(workers, len(held_out)))
@@ -110,7 +113,7 @@ def train(
     networks.train().to(fabric.device)
     with together(fabric):
         # So that a user's class fails now, if it does, and not at the first checkpoint.
-        if is_own(config.model.kind) or loop.loss:
+        if own_code:
             validate([_stacked([events[1][0]])])
         for anode in events[0].anodes | events[1].anodes:
             networks.on(anode)
@@ -135,7 +138,8 @@ def train(
         if fabric.world_size > 1 and is_own(config.model.kind):
             # DDP waits for a gradient of every parameter, whether the network has used it or not.
             loss = loss + 0 * sum(weights.sum() for weights in networks.parameters())
-        fabric.backward(loss)
+        with running("the backward pass") if own_code else nullcontext():
+            fabric.backward(loss)
         fabric.clip_gradients(
             model, optimizer, max_norm=_MAX_GRADIENT_NORM, error_if_nonfinite=False
         )

@@ -100,3 +100,9 @@ def test_every_task_is_refused_a_folder_that_is_in_use(tmp_path):
             refused(
                 subprocess.CompletedProcess(command, task.returncode, "", printed), "is running"
             )
+
+
+def test_tasks_that_were_given_different_runs_are_refused(cli, monkeypatch):
+    """As in `srun -n 2 sh -c 'wirelap train --seed $SLURM_PROCID'`. Task 0 is stood in for."""
+    monkeypatch.setattr("lightning.fabric.Fabric.broadcast", lambda _, own: own | {"seed": 0})
+    refused(cli("train", config(), "--seed", 1, "-o", "run"), "seed is 0 in task 0 and 1 in task")

@@ -44,6 +44,7 @@ def train_run(
     stored = _stored_config(run, changes) if resume and source is None else None
     config = _with_files_listed(configured(source or stored or "toy", detector, **changes))
     with launched(config.training, choose_device(device)) as fabric, ExitStack() as stack:
+        _check_one_run(fabric, config, run)
         with together(fabric):
             if fabric.is_global_zero:
                 stack.enter_context(locked(run))
@@ -127,21 +128,38 @@ def _with_files_listed(config: TrainingConfig) -> TrainingConfig:
     return configured(config, data={"files": [path for path, _ in pairs], "truth_files": truths})
 
 
+def _keys(config: TrainingConfig) -> dict[str, Any]:
+    """The settings of the network and the events. Files may move, so they count by name."""
+
+    def name(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [name(item) for item in value]
+        return value.name if isinstance(value, Path) else value
+
+    tables = config.model_dump(include={"model", "data", "simulation"})
+    flat = {f"{t}.{key}": name(value) for t in tables for key, value in tables[t].items()}
+    flat["model.kind"] = Path(config.model.kind).name
+    return {"seed": config.seed, "anodes": name(config.anodes), **flat}
+
+
+def _check_one_run(fabric: Fabric, config: TrainingConfig, run: Path) -> None:
+    """Refuse tasks that were each given a run of their own: all but the first would be lost."""
+    loop = config.training.model_dump(exclude={"init", "loss", "workers"})
+    own = _keys(config) | {f"training.{key}": loop[key] for key in loop}
+    own["the folder"] = run.resolve().name
+    first = fabric.broadcast(own)
+    with together(fabric):
+        for key in (key for key in own if own[key] != first[key]):
+            raise InputError(
+                f"{key} is {first[key]!r:.200} in task 0 and {own[key]!r:.200} in task "
+                f"{fabric.global_rank}, but the tasks of one srun or torchrun train one network; "
+                "start each run with an srun of its own"
+            )
+
+
 def _check_same(config: TrainingConfig, resumed: Checkpoint) -> None:
-    """The [training] table may change, and files may move; the network and the events may not."""
-
-    def keys(of: TrainingConfig) -> dict[str, Any]:
-        def name(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return [name(item) for item in value]
-            return value.name if isinstance(value, Path) else value
-
-        tables = of.model_dump(include={"model", "data", "simulation"})
-        flat = {f"{t}.{key}": name(value) for t in tables for key, value in tables[t].items()}
-        flat["model.kind"] = Path(of.model.kind).name
-        return {"seed": of.seed, "anodes": name(of.anodes), **flat}
-
-    before, now = keys(resumed.config), keys(config)
+    """The [training] table may change; the network and the events may not."""
+    before, now = _keys(resumed.config), _keys(config)
     for key in now:
         if now[key] != before[key]:
             raise InputError(

@@ -84,6 +84,23 @@ def test_sigterm_deletes_the_drafts_of_its_own_process_only(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}
 
 
+def test_sigterm_deletes_a_scratch_folder_and_other_threads_drafts(tmp_path):
+    code = """if True:
+        import signal, threading, time
+        from pathlib import Path
+        from wirelap.files import replacing, scratch_folder
+        def write():
+            with replacing("out"):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+                time.sleep(60)
+        with scratch_folder(Path()):
+            (thread := threading.Thread(target=write)).start()
+            thread.join()
+    """
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path)
+    assert run.returncode == -signal.SIGTERM and not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, print])
 def test_the_programs_sigterm_handler_stays(handler, tmp_path):
     before = signal.signal(signal.SIGTERM, handler)

@@ -36,14 +36,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tidy_sigterm(), TemporaryDirectory(prefix=".wirelap-", dir=target.parent) as folder:
-            _drafts[folder] = os.getpid()
-            try:
-                draft = Path(folder, Path(path).name)
-                yield draft
-                draft.replace(target)
-            finally:
-                del _drafts[folder]
+        with scratch_folder(target.parent) as folder:
+            draft = Path(folder, Path(path).name)
+            yield draft
+            draft.replace(target)
     except Exception as error:
         # A library that fails to write often fails again as it closes, with an error of its own.
         cause: BaseException | None = error
@@ -52,6 +48,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 raise OSError(cause.errno, os.strerror(cause.errno), str(path)) from None
             cause = cause.__context__
         raise
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[str]:
+    """A hidden folder in `parent`, which is deleted after the block, or on SIGTERM."""
+    with tidy_sigterm(), TemporaryDirectory(prefix=".wirelap-", dir=parent) as folder:
+        _drafts[folder] = os.getpid()
+        try:
+            yield folder
+        finally:
+            del _drafts[folder]
 
 
 def _is_of_draft(error: OSError) -> bool:
@@ -65,7 +72,7 @@ def tidy_sigterm() -> Iterator[None]:
     """Within this block, SIGTERM deletes the unfinished files before it ends the process.
 
     `replacing` does this itself, but only the main thread can: it wraps other threads that write
-    in this. A program that handles SIGTERM in its own way, as training does, is left alone.
+    in this. A program that handles SIGTERM in its own way is left alone.
     """
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_a_bad_file_is_named_the_rest_go_on_and_resume_skips_them(cli, ok, run):
     refused(cli("predict", run, "in/nan.h5", "-o", "in/nan.h5"), "overwrite the input")
 
 
-def test_files_of_one_plane_each_train_and_predict_as_the_whole_does(cli, ok, train):
+def test_files_of_one_plane_each_train_and_predict_as_the_whole_does(cli, ok, train, evaluate):
     ok(
         "simulate",
         config(simulation__dead_fraction=0, simulation__ticks=48),
@@ -85,9 +86,16 @@ def test_files_of_one_plane_each_train_and_predict_as_the_whole_does(cli, ok, tr
     refused(cli("train", files("*", data__rows="ascending")), "has shape", "rec-{plane}.h5")
     train(files("{plane}", data__rows="ascending"), "-o", "planes", "--steps", 2)
     train(config(data__files="whole.h5"), "-o", "whole", "--steps", 2)
-    ok("predict", "planes", "*-rec-{plane}.h5", "-o", "planes.npz")
+    planes = ("whole", "g4-rec-{plane}.h5", "--truth", "g4-tru-{plane}.h5")
+    refused(cli("evaluate", *planes), 'give it with --rows "spng"')
+    scores = [
+        json.loads(evaluate(*given, "--json").stdout)["planes"]["U"]["true_rois"]
+        for given in ([*planes, "--rows", "ascending"], ["whole", "whole.h5"])
+    ]
+    assert scores[0] == scores[1] > 0
+    ok("predict", "planes", "*-rec-{plane}.h5", "-o", "{name}.npz")
     ok("predict", "whole", "whole.h5", "-o", "whole.npz")
     for ours, theirs in zip(
-        *(wl.read_frames(f"{n}.npz", "roi") for n in ("planes", "whole")), strict=True
+        *(wl.read_frames(f"{n}.npz", "roi") for n in ("g4-rec", "whole")), strict=True
     ):
         np.testing.assert_array_equal(ours.data, theirs.data)

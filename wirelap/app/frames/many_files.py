@@ -7,6 +7,7 @@ one that works on what was read. Importing this does not import torch.
 import errno
 import glob
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -127,9 +128,10 @@ def _matches(path: Path, pattern: str) -> bool:
 
 
 def _name(path: Path) -> str:
-    """`run.7` for `in/run.7.tar.bz2`."""
+    """`run.7` for `in/run.7.tar.bz2`, and `rec` for the three files `rec-{plane}.h5`."""
     endings = [ending for ending in ENDINGS if path.name.lower().endswith(ending)]
-    return path.name[: -len(endings[0])] if endings else path.stem
+    name = path.name[: -len(endings[0])] if endings else path.stem
+    return re.sub(r"[-_.]\{plane\}|\{plane\}[-_.]?", "", name) or name
 
 
 def _identity(path: Path) -> object:

@@ -120,15 +120,21 @@ def evaluate(
     detector: Map = None,
     device: DeviceOption = "auto",
     no_check: NoCheck = False,
+    ticks: Ticks = None,
+    orientation: Axes = None,
+    rows: Rows = None,
 ) -> None:
     """Report a run's efficiency and purity for each plane, with plots and event displays."""
     if truth and len(truth) != len(frames or []):
         raise InputError(
             f"give one --truth for each of FRAMES, not {len(truth)} for {len(frames or [])}"
         )
+    if not frames and (ticks or orientation or rows):
+        raise InputError("--ticks, --orientation and --rows are for FRAMES, and none were given")
     from wirelap.app.training.evaluate import Request, evaluate_run
 
-    request = Request(frames or [], truth or [], events, purity, displays, not no_check)
+    reading = {"ticks": ticks, "orientation": orientation, "rows": rows}
+    request = Request(frames or [], truth or [], reading, events, purity, displays, not no_check)
     evaluate_run(run, model, detector, request, output, as_json, device)
 
 

@@ -1,11 +1,11 @@
 """`wirelap evaluate`: scoring a network on events, and writing the scores and plots."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ from wirelap.app.training.scores import summary, table
 from wirelap.app.training.setup import configured, count_workers
 from wirelap.data.anodes import Anodes
 from wirelap.data.datasets import Events, Sample
-from wirelap.errors import naming
-from wirelap.files import replacing
+from wirelap.errors import InputError, naming
+from wirelap.files import replacing, scratch_folder
 from wirelap.models.anode_networks import AnodeNetworks
 from wirelap.models.metrics import Scores
 from wirelap.models.prediction import probabilities
@@ -32,10 +32,14 @@ from wirelap.models.runs import Checkpoint
 
 
 class Request(NamedTuple):
-    """What to score: the events of `frames`, or else the held-out ones."""
+    """What to score: the events of `frames`, or else the held-out ones.
+
+    `reading` has keys of the [data] table that are to differ for `frames`; None changes nothing.
+    """
 
     frames: list[Path]
     truth: list[Path]
+    reading: dict[str, Any]
     events: int | None
     purity: float
     displays: int
@@ -53,7 +57,7 @@ def evaluate_run(
 ) -> None:
     """Print the scores, and write them and their plots."""
     checkpoint, chosen = Checkpoint.load(run), choose_device(device)
-    files = {"files": request.frames, "truth_files": request.truth}
+    files = {"files": request.frames, "truth_files": request.truth, **request.reading}
     config = configured(checkpoint.config, detector, data=files if request.frames else None)
     anodes = Anodes.of(config, others=bool(request.frames))
     networks = checkpoint.networks(anodes, model).to(chosen)
@@ -62,8 +66,13 @@ def evaluate_run(
     with ExitStack() as stack:
         events: Events
         if request.frames:
-            cache = stack.enter_context(TemporaryDirectory(prefix=".wirelap-", dir=output))
-            events = file_events(anodes, config.data, cache, request.check)
+            cache = stack.enter_context(scratch_folder(output))
+            try:
+                events = file_events(anodes, config.data, cache, request.check)
+            except InputError as error:
+                # The config lies in the checkpoint, so advise the options that replace its keys.
+                keys = "|".join(request.reading)
+                raise InputError(re.sub(rf"\bdata\.({keys})\b( =)?", r"--\1", str(error))) from None
         else:
             folder = checkpoint.path.parent
             events = run_events(anodes, config, folder, checkpoint, request.check)[1]

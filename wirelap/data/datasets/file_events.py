@@ -18,6 +18,7 @@ from wirelap.data.datasets.rebinned_files import RebinnedFile
 from wirelap.data.datasets.samples import Sample, make_sample
 from wirelap.data.simulator import ANGLE_SUFFIX
 from wirelap.errors import InputError
+from wirelap.files import tidy_sigterm
 from wirelap.geometry import CellMap
 
 _READERS = 4  # each holds a whole event before rebinning, a few hundred MB for ProtoDUNE
@@ -72,7 +73,7 @@ class FileEvents(Dataset[Sample]):
             return inputs, truth
 
         paths, pairs = pair_files(config.files, config.truth_files), []
-        with ThreadPoolExecutor(_READERS) as pool:
+        with tidy_sigterm(), ThreadPoolExecutor(_READERS) as pool:
             for pair in pool.map(rebin, paths):
                 pairs.append(pair)
                 progress(len(pairs), len(paths))

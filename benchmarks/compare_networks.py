@@ -23,6 +23,7 @@ from wirelap.models.runs import CACHE, Checkpoint, load_run
 
 INDUCTION, PURITY, STEEP = (0, 1), 0.9, (80, 90)
 LOCAL_PURITY = 0.8  # for a second figure, among the ROIs near steep tracks alone
+KINDS = ["unet", "stacked-unet", "cross-plane", "cell-conv", "attention"]
 HELD_OUT_TRACKS = 600
 BINS = list(pairwise(ANGLE_EDGES))
 
@@ -35,19 +36,22 @@ def parameters(cells, config, **model):
 def model_of(kind, cells, config):
     """A single U-Net is widened until it has at least the cross-plane network's parameters."""
     width = config.model.width
+    if kind == "attention":
+        args = config.model.model_dump(include={"width", "depth", "hidden", "coarsen"})
+        return {"kind": "benchmarks.attention_network:AttentionNet", "args": args}
     if kind == "unet":
         wanted = parameters(cells, config, kind="cross-plane")
         width = next(w for w in count(1) if parameters(cells, config, kind=kind, width=w) >= wanted)
     return {"kind": kind, "width": width}
 
 
-def scored(run, cells, device):
+def scored(run, model, cells, device):
     checkpoint, scores = Checkpoint.load(run), Scores(cells)
     saved = run / f"counts-{checkpoint.step}.npy"
     if not saved.exists():
         held_out = open_events([cells], checkpoint.config, run / CACHE)[1]
         workers = count_workers(checkpoint.config.training, device.type)
-        for result in predictions(load_run(run).networks.to(device), held_out, workers):
+        for result in predictions(load_run(run, model).networks.to(device), held_out, workers):
             add_to(scores, *result)
         np.save(saved, scores.counts)
     scores.counts = np.load(saved)
@@ -69,7 +73,7 @@ def draw(efficiencies, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="toy")
-    parser.add_argument("--kinds", nargs="+", default=["unet", "stacked-unet", "cross-plane"])
+    parser.add_argument("--kinds", nargs="+", default=KINDS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int)
     parser.add_argument("--tracks", type=int, default=3, help="in each event")
@@ -88,7 +92,7 @@ def main():
                 "held_out": HELD_OUT_TRACKS // args.tracks,
             }
             train_run(args.config, changes, run, True, args.device)
-            scores = scored(run, cells, choose_device(args.device))
+            scores = scored(run, model["kind"], cells, choose_device(args.device))
             overall = [scores.efficiency_at(PURITY, INDUCTION, b) for b in (STEEP, *BINS)]
             results.append([*overall, scores.efficiency_at(LOCAL_PURITY, INDUCTION, STEEP, True)])
         steep, *bins, local = 100 * np.array(results).T

@@ -4,12 +4,12 @@ import torch
 
 import wirelap as wl
 from wirelap.configs.training import ModelConfig
+from wirelap.geometry import Detector
 from wirelap.models.loss import SignalLoss
-from wirelap.models.networks import build_network
+from wirelap.models.networks import KINDS, build_network
 
-CELLS = wl.build(wl.DetectorConfig(extends="toy", height=100.0, width=60.0))
+CELLS = Detector(wl.DetectorConfig(extends="toy", height=100.0, width=60.0)).build()
 C = len(CELLS.planes)
-KINDS = ["unet", "stacked-unet", "cross-plane", "cellwise"]
 
 
 def network(kind, cells=CELLS, depth=2):
@@ -59,7 +59,7 @@ def test_the_stacked_baseline_has_the_same_parameters():
     torch.testing.assert_close(stacked, cross)
 
 
-@pytest.mark.parametrize("kind", ["cross-plane", "cellwise"])
+@pytest.mark.parametrize("kind", ["cross-plane", "cellwise", "cell-conv"])
 def test_autocast_is_close_to_float32(kind):
     model, x = network(kind), torch.randn(1, 2, C, 8)
     with torch.autocast("cpu", torch.bfloat16):

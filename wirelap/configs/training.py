@@ -58,6 +58,8 @@ class ModelConfig(Settings):
     width: Count = 16  # features at a U-Net's finest level
     depth: Annotated[Whole, Field(ge=0, le=8)] = 3  # times that it halves the image
     features: Annotated[Count, Field(le=64)] = 2  # that each channel gives a cell, in "cellwise"
+    hidden: Annotated[Count, Field(le=1024)] = 32  # units of the `CellConv` in "cell-conv"
+    coarsen: Annotated[Count, Field(le=64)] = 4  # channels in each of its tokens
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

@@ -15,12 +15,14 @@ from wirelap.configs.reading import suggestion
 from wirelap.configs.training import ModelConfig, is_own
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap
+from wirelap.models.layers import CellConv, CoarsePool
 from wirelap.models.own_classes import import_class, running
 from wirelap.models.unet import GroupUNets
 from wirelap.projection import Projector
 
 # Signal is rare. Starting from that guess keeps the first coincidences from being all alike.
 _PRIOR_LOGIT = -3.0
+_TOKEN_CLUES = 4  # the frames that `CellConvNet` brings back from its tokens
 
 
 class PlaneUNet(nn.Module):
@@ -118,6 +120,32 @@ class CellwiseNet(TwoStageNet):
         return [self.projector.cellwise(self.mlp, features, reduce="amax")]
 
 
+class CellConvNet(TwoStageNet):
+    """Shows the second U-Net what a `CellConv` makes of the first one's features.
+
+    The layer works on tokens of `coarsen` adjacent channels, which have far fewer cells.
+    """
+
+    def __init__(
+        self,
+        cells: CellMap,
+        tags: int,
+        width: int = 16,
+        depth: int = 3,
+        hidden: int = 32,
+        coarsen: int = 4,
+    ) -> None:
+        super().__init__(cells, tags, width, depth, features=width, clues=_TOKEN_CLUES)
+        coarse = cells.coarsen(coarsen)
+        self.tokens = CoarsePool(coarse)
+        self.across: nn.Module = CellConv(coarse, width, _TOKEN_CLUES, hidden)
+
+    def evidence(self, guess: Tensor, features: Tensor) -> list[Tensor]:
+        # The greatest, since a track lights only one or two of a token's channels in a tick.
+        tokens = self.tokens.pool(torch.cat([guess, features[:, 1:]], dim=1), "amax")
+        return [self.tokens.unpool(self.across(tokens).to(guess.dtype))]
+
+
 # The one list of the networks that a config can name. Each takes `(cells, tags)` and, by name,
 # any of the [model] table's keys.
 KINDS: dict[str, type[nn.Module]] = {
@@ -125,6 +153,7 @@ KINDS: dict[str, type[nn.Module]] = {
     "stacked-unet": StackedUNet,
     "cross-plane": CrossPlaneNet,
     "cellwise": CellwiseNet,
+    "cell-conv": CellConvNet,
 }
 
 

@@ -72,7 +72,7 @@ def test_a_batch_script_without_srun_and_with_workers_trains_alone(train, monkey
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["cross-plane", "cellwise"])
+@pytest.mark.parametrize("kind", ["cross-plane", "cellwise", "cell-conv"])
 def test_torchrun_matches_one_process_with_twice_the_batch(train, kind):
     train(config(training__batch=4, model__kind=kind), "-o", "one")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]

@@ -271,3 +271,11 @@ def test_bad_input_gets_one_message(cli):
     refused(cli("simulate", "-o", "sim.png"), "sim.png", ".h5")
     Path("d.npz").touch()
     refused(cli("simulate", "--deposits", "d.npz", "-o", "d.npz"), "overwrite the input")
+
+
+def test_the_cell_conv_network_trains_and_exports(ok, train):
+    train(config(model__kind="cell-conv", model__hidden=8, model__coarsen=2), "-o", "run")
+    ok("export", "run", "-o", "net.ts")
+    network, frame = load_run("run").network, torch.randn(1, 2, 64, 20)
+    assert network.across.out.in_features == 8 and network.across.channels == 32
+    torch.testing.assert_close(torch.jit.load("net.ts")(frame), network(frame).sigmoid())

@@ -100,10 +100,12 @@ class Anodes:
         idents = {anode_name(entry): entry for entry in chosen or detector.anodes[:1]}
         dead = detector.config.dead_channels if detector.config else ()
         ids = {name: detector.channel_ids(entry) for name, entry in idents.items()}
+        # A file may describe just the anodes that the config names. A preset is a whole detector.
+        complete = set(config.anodes) <= {"all"} or config.detector in detector_presets()
         return cls(
             {name: Rows(own, np.isin(own, dead)) for name, own in ids.items()},
             lru_cache(KEPT_MAPS)(lambda name: detector.build(idents[name], config.cells)),
-            whole=set(config.anodes) <= {"all"} and len(idents) == len(detector.anodes),
+            whole=complete and len(idents) == len(detector.anodes),
         )
 
     @property

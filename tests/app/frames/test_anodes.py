@@ -102,10 +102,10 @@ def test_bad_input_with_a_detector(detector, cells, cli):
     assert "no channel in common" in result.stderr and not Path("out.h5").exists()
 
 
-def test_frames_that_lie_mostly_outside_the_detector_are_refused(cells, cli):
-    write_frames("wide.h5", event(cells, 1).on_rows(np.arange(600)))
+def test_frames_that_lie_half_outside_the_detector_are_refused(cells, cli):
+    write_frames("wide.h5", event(cells, 1).on_rows(np.arange(504)))
     result = cli("project", "toy", "wide.h5", "-o", "out.h5")
-    assert result.returncode == 2 and "it lacks 348 of their 600 channels" in result.stderr
+    assert result.returncode == 2 and "it lacks 252 of their 504 channels" in result.stderr
     assert cli("project", "toy", "wide.h5", "-o", "out.h5", "--no-check").returncode == 0
     cells.save("map.h5")  # which may be one anode of a larger detector
     assert cli("project", "map.h5", "wide.h5", "-o", "out.h5").returncode == 0

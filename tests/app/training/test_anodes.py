@@ -76,8 +76,9 @@ def test_frames_of_half_a_split_anode_are_not_taken_for_the_other_half(ok, train
 
 
 def test_all_the_anodes_of_a_smaller_detector_do_not_pass_for_the_files(cli, ok):
-    ok("simulate", config(detector="toy"), "--events", 2, "-o", "toy.h5")
-    refused(cli("train", config(anodes="all", data__files="toy.h5")), "do not fit the detector")
+    ok("simulate", config(detector="iceberg"), "--events", 2, "-o", "ice.h5")
+    for keys in ({"anodes": "all"}, {"detector": "toy", "anodes": [0]}):
+        refused(cli("train", config(data__files="ice.h5", **keys)), "do not fit the detector")
 
 
 def test_a_run_of_format_1_goes_on_without_the_anodes_that_it_never_had(train, files):

@@ -63,7 +63,7 @@ def read_channels(event: Event, tag: str, rows: Ids | None) -> Ids:
 def foreign_channels(listed: Ids, detector: Ids) -> str | None:
     """Why frames that list these channels are plainly not of a whole detector, if they are not."""
     foreign = np.isin(listed, detector, invert=True).sum()
-    if 2 * foreign <= len(listed):
+    if 3 * foreign <= len(listed):  # A readout may have some channels without wires.
         return None
     return (
         f"the frames do not fit the detector: it lacks {foreign:,} of their {len(listed):,} "

@@ -74,7 +74,7 @@ def read_parts(
 
     `parts` lists the channel IDs of each part. For each event, this yields the index and the frame
     of each part that it has channels of. An event that has none is one empty frame.
-    With `whole`, the parts are all of the detector, and an event mostly outside them is refused.
+    With `whole`, the parts are all of the detector, and an event far beyond them is refused.
     """
     reader = _Reader.of(path, tag, parts, ticks, ident, orientation, rows, True)
     return replace(reader, whole=whole).frames()

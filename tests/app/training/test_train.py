@@ -263,7 +263,7 @@ def test_simulate_overwrites_nothing_that_its_config_reads(cli, key, value, file
 
 def test_bad_input_gets_one_message(cli):
     refused(cli("train", "nothing.toml"), "nothing.toml: no such file or preset")
-    refused(cli("train", config(data__inputs=["gauss"])), "'gauss'", "loose_lf")
+    refused(cli("train", config(data__inputs=["wiener"])), "'wiener'", "loose_lf")
     refused(cli("train", config(), "--steps", 0), "training.steps")
     refused(cli("train", config(), "--model", "crossplane"), "did you mean 'cross-plane'")
     refused(cli("evaluate", ".", "--truth", "a.h5"), "one --truth for each")

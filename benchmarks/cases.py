@@ -182,10 +182,10 @@ JOBS = {
     "coincidence amax, signed": (lambda c: c.coincidence("amax", torch.randn), 64, 600),
     "coincidence sum + backward": (lambda c: trained(c.coincidence("sum")), 64, 600),
     "coincidence amax + backward": (lambda c: trained(c.coincidence("amax")), 64, 600),
-    "coincidence max-plus": (lambda c: c.coincidence("amax", torch.randn, "sum"), 72, 600),
+    "coincidence max-plus": (lambda c: c.coincidence("amax", torch.randn, "sum"), 64, 600),
     "coincidence max-plus + backward": (
         lambda c: trained(c.coincidence("amax", torch.randn, "sum")),
-        72,
+        64,
         600,
     ),
     "coincidence bool": (Cases.hits, 600, 600),

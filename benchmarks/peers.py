@@ -30,6 +30,16 @@ def kept_apart(out):
     return out.clone() if out.requires_grad else out
 
 
+def on_one_thread(function, x):
+    """Many small operations can lose more in waking threads than they gain."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return function(x)
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Peers:
     """Each method returns {name: function} for a (K, N) index and `dim` -2 or -1."""
 
@@ -222,8 +232,10 @@ class Peers:
         def triple(u, v, w):
             return COMBINE[combine](COMBINE[combine](u, v), w)
 
+        by_channel = self._by_channel(reduce, combine)
         peers = {
-            "channel by channel": self._by_channel(reduce, combine),
+            "channel by channel, one thread": partial(on_one_thread, by_channel),
+            "channel by channel": by_channel,
             "eager": self.there_and_back(triple, reduce),
             "eager in blocks": self.there_and_back(triple, reduce, BLOCK),
         }

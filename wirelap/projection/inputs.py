@@ -22,9 +22,12 @@ Arrays = Array | Sequence[Array | None]  # one for all the planes, or one for ea
 _FACE = re.compile(r"cells_chans_f(\d+)")
 
 
-def tensors(like: object, *items: object) -> list[Any]:
+def tensors(like: object, *items: object) -> Sequence[Any]:
     """The items, with each NumPy array copied to a tensor on the device of `like`."""
-    return [x if x is None or isinstance(x, Tensor) else _converted(like, x) for x in items]
+    for x in items:
+        if not (x is None or isinstance(x, Tensor)):
+            return [_converted(like, x) for x in items]
+    return items  # as quickly as can be, for small calls
 
 
 def _check_numbers(array: NDArray[Any]) -> None:
@@ -34,7 +37,7 @@ def _check_numbers(array: NDArray[Any]) -> None:
 
 def _converted(like: object, x: object) -> object:
     if isinstance(x, (list, tuple)):
-        return tensors(like, *x)
+        return list(tensors(like, *x))
     if not isinstance(x, np.ndarray):
         return x
     if not torch.compiler.is_compiling():

@@ -45,7 +45,7 @@ class Entries(NamedTuple):
 
     @property
     def plan(self) -> Plan:
-        return plan_of(self.rows, self.span)
+        return plan_of(self.rows, self[1:6])
 
     def of_planes(self, start: int, stop: int) -> Entries:
         return self._replace(first_plane=self.first_plane + start, planes=stop - start)

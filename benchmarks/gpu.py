@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import projection, report, tune
 
+FOLDERS = ["tests/projection", "tests/imaging", "tests/models"]
 STEPS = ["tests", "sweep", "bench"]
 
 
@@ -28,7 +29,7 @@ def main(arguments=None):
     start, status = time.monotonic(), 0
     if "tests" in args.steps:
         workers = ["--collect-only", "-qq"] if args.dry_run else ["-n", "14"]
-        command = ["pytest", "-q", "--tb=short", "tests/projection", "-k", "cuda or gpu", *workers]
+        command = ["pytest", "-q", "--tb=short", *FOLDERS, "-k", "cuda or gpu", *workers]
         status = subprocess.call([sys.executable, "-m", *command])
     if "sweep" in args.steps:
         most = sum(map(len, (tune.tuning.GATHER, tune.tuning.SCATTER, tune.tuning.PAIR)))

@@ -43,26 +43,25 @@ def table(results):
     return f"{results['hardware']}; {speeds}.\n\n{HEADER}\n{lines}"
 
 
-def meets_aim(row):
+def well_ahead(row):
     return ratio(row) >= 2 or row["ours"]["seconds"] <= 1.3 * row["limit"]
 
 
 def survey(results):
     rows = [row for row in results["rows"] if row["peers"] and fastest(row)[1]["seconds"] > 1e-3]
-    rows.sort(key=lambda row: (meets_aim(row), ratio(row)))
+    rows.sort(key=lambda row: (well_ahead(row), ratio(row)))
     counts = (
         f"{results['hardware']}. Of {len(results['rows'])} cases (seed {results['seed']}), "
         f"{len(rows)} have a fastest peer that gives the same result and takes over 1 ms."
     )
     if not rows:
         return counts
-    missed = sum(not meets_aim(row) for row in rows)
-    worst = max(5, missed)
-    shown = rows[:worst] + rows[worst:][-3:]
-    lines = "\n".join(line(row | {"name": f"{row['number']}. {row['name']}"}) for row in shown)
+    missed = sum(not well_ahead(row) for row in rows)
+    shown = rows[:5] + rows[5:][-3:]
+    lines = "\n".join(map(line, shown))
     return (
         f"{counts} The median ratio is {median(map(ratio, rows)):.1f}x. {missed} are neither twice "
-        "as fast as that peer nor within 1.3 times their limit. The worst, and the three best:"
+        "as fast as that peer nor within 1.3 times their limit. The five worst, and the three best:"
         f"\n\n{HEADER}\n{lines}"
     )
 
@@ -96,10 +95,10 @@ def publish():
     found = {name: RESULTS / f"{name}.json" for name in ("cpu", "gpu")}
     saved = {name: json.loads(path.read_text()) for name, path in found.items() if path.exists()}
     for name, results in saved.items():
-        fill(DOCS / ("speed.md" if name == "cpu" else "gpu.md"), name, table(results))
-    for name, page in (("survey", "speed.md"), ("gpu_survey", "gpu.md")):
+        fill(DOCS / "speed.md", name, table(results))
+    for name in ("survey", "gpu_survey"):
         if (path := RESULTS / f"{name}.json").exists():
-            fill(DOCS / page, "survey", survey(json.loads(path.read_text())))
+            fill(DOCS / "speed.md", name, survey(json.loads(path.read_text())))
     chart(list(saved.values()), DOCS / "img" / "speed.png")
 
 

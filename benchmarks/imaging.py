@@ -1,12 +1,14 @@
-"""Scores and times `wl.Imager`.    python -m benchmarks.imaging [truth] [simulated] [speed]
+"""Scores and times `wl.Imager`.    python -m benchmarks.imaging [PART...]
 
-`truth` and `speed` need the events under `WIRELAP_TEST_DATA`.
+The parts are truth, simulated, network and speed. All but `simulated` need the events
+under `WIRELAP_TEST_DATA`.
 """
 
 import argparse
 import bz2
 import os
 import resource
+import runpy
 import time
 from dataclasses import replace
 from functools import partial
@@ -103,6 +105,19 @@ def simulated(seeds):
         print(f"{name:<20}", *results, flush=True)
 
 
+def network(_):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/sparse_network.py"))
+    start, trained, cells = time.process_time(), example["main"]()[0], truth_map()
+    print(f"Training took {time.process_time() - start:.0f} s of processor time.")
+    imager = wl.Imager(cells, drift_speed=DRIFT_SPEED, t0=T0)
+    print("misplaced %  Imager  with the network")
+    for name in WIRE_CELL:
+        frame, *deposits = truth_event(name, cells)
+        image = imager(frame)
+        after = replace(image, electrons=example["cleaned"](trained, image))
+        print(f"{name:<12} {score(image, *deposits):6.1f} {score(after, *deposits):17.1f}")
+
+
 def _best(work, repeats):
     times = []
     for _ in range(repeats):
@@ -115,7 +130,7 @@ def _best(work, repeats):
 def speed(repeats):
     packed, cells = REAL.read_bytes(), truth_map()
     unpacking = _best(lambda: bz2.decompress(packed), 3)
-    make, start = wl.Imager, time.perf_counter()
+    make, start = wl.Imager, time.perf_counter()  # which imports it
     imager = make(cells)
     print(f"decompressing: {unpacking:.3f} s; planning: {time.perf_counter() - start:.2f} s")
     for threads in (1, 2):
@@ -135,7 +150,7 @@ def speed(repeats):
 
 
 def main():
-    parts = {"truth": truth, "simulated": simulated, "speed": speed}
+    parts = {"truth": truth, "simulated": simulated, "network": network, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--repeats", type=int, default=4, help="of each event or timing")

@@ -16,7 +16,7 @@ from wirelap.geometry import build
 from wirelap.imaging.imager import Imager
 from wirelap.projection import Projector
 
-_EVENT = SimulationConfig(seed=3, ticks=600, tracks=24, dead_fraction=0, steep_fraction=0)
+_EVENT = SimulationConfig(seed=3, ticks=600, tracks=10, dead_fraction=0, steep_fraction=0)
 _Result = TypeVar("_Result")
 
 

@@ -111,7 +111,8 @@ def image_page(points: Array, electrons: Array, title: str) -> str:
         "template": "plotly_white",
         "margin": {"l": 0, "r": 0, "b": 0, "t": 50},
     }
-    page = graph_objects.Figure(trace, layout).to_html({"displaylogo": False}, div_id="image")
+    buttons = {"displaylogo": False, "showSendToCloud": False}
+    page = graph_objects.Figure(trace, layout).to_html(buttons, div_id="image")
     return str(page)
 
 

@@ -28,7 +28,8 @@ from wirelap.projection.backends.solving import solving_for
 WINDOW = 300  # voxels of the blocks, at most: about 4,800 ticks
 _MARGIN = 3  # more at each side, which are solved and left to the next window
 _MOST_AT_ONCE = 8  # windows, each on a thread
-_MOST_LIT = 0.4  # of the pixels. Forty cosmic rays light 0.07, and noise 0.55 or more.
+_MOST_LIT = 0.45  # of the pixels. Forty cosmic rays light 0.07, and noise 0.5 or more.
+_BRIEF = 12.0  # µs, in which one track in the anode's plane can light more than that
 _MOST_ELECTRONS = 1e11  # in a pixel, so that their sums fit 64-bit integers
 
 
@@ -212,11 +213,8 @@ class Imager(nn.Module):
         """The result in the slices `own` of a window that starts at column `first`."""
         grids, charge = self._grids, window.charge
         dead, on_rows = chosen(window.dead).long(), charge[:, own].sum(1)
-        share = int(charge.count_nonzero()) / (
-            len(charge) * min(charge.shape[1], own.stop + _MARGIN * scales.coarse)
-        )
-        # One track in the anode's plane can light most of a few slices.
-        if self.check and share > _MOST_LIT and own.stop * scales.time > 12:
+        share = int(charge[:, : own.stop].count_nonzero()) / (len(charge) * own.stop)
+        if self.check and share > _MOST_LIT and own.stop * scales.time > _BRIEF:
             raise InputError(
                 f"{share:.0%} of the frame holds charge, so it is mostly noise. Use "
                 'signal-processed frames (the tag "gauss"), or a threshold above the noise'

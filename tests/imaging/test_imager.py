@@ -188,8 +188,10 @@ def test_a_value_that_is_no_charge_is_refused_by_its_place(value):
 
 def test_noise_is_refused_unless_a_threshold_removes_it():
     noise = torch.randn(ROWS, 100, generator=torch.Generator().manual_seed(0)) * 300
-    with pytest.raises(wl.InputError, match="mostly noise"):
-        IMAGER(noise)
+    smooth = Simulator(CELLS, SimulationConfig(tracks=0)).event(0, "tight_lf")
+    for imager, frame in ((IMAGER, noise), (IMAGER, smooth), (wl.Imager(CELLS, rebin=1), noise)):
+        with pytest.raises(wl.InputError, match="mostly noise"):
+            imager(frame)
     assert len(wl.Imager(CELLS, threshold=1500)(noise)) == 0
 
 

@@ -28,7 +28,8 @@ from wirelap.projection.backends.solving import solving_for
 WINDOW = 300  # voxels of the blocks, at most: about 4,800 ticks
 _MARGIN = 3  # more at each side, which are solved and left to the next window
 _MOST_AT_ONCE = 8  # windows, each on a thread
-_MOST_LIT = 0.45  # of the pixels. Forty cosmic rays light 0.07, and noise 0.5 or more.
+# Forty cosmic rays light 0.07 of the pixels, and noise 0.5 or more. Tracks light less of W.
+_MOST_LIT, _MOST_LIT_ON_W = 0.6, 0.45
 _BRIEF = 12.0  # µs, in which one track in the anode's plane can light more than that
 _MOST_ELECTRONS = 1e11  # in a pixel, so that their sums fit 64-bit integers
 
@@ -213,12 +214,8 @@ class Imager(nn.Module):
         """The result in the slices `own` of a window that starts at column `first`."""
         grids, charge = self._grids, window.charge
         dead, on_rows = chosen(window.dead).long(), charge[:, own].sum(1)
-        share = int(charge[:, : own.stop].count_nonzero()) / (len(charge) * own.stop)
-        if self.check and share > _MOST_LIT and own.stop * scales.time > _BRIEF:
-            raise InputError(
-                f"{share:.0%} of the frame holds charge, so it is mostly noise. Use "
-                'signal-processed frames (the tag "gauss"), or a threshold above the noise'
-            )
+        if self.check and own.stop * scales.time > _BRIEF:
+            _refuse_noise(charge[:, : own.stop], grids.cells.planes)
         with naming("the frame is too busy"):
             solved = solve_window(grids, window, scales)
 
@@ -237,6 +234,17 @@ class Imager(nn.Module):
         keys = (pairs.slice.long() + first) * self.projector.n_cells + pick(grids.order, pairs.cell)
         keys, order = keys.sort()
         return _Solved(keys, pick(pairs.charge, order), charge[:-1, own], totals)
+
+
+def _refuse_noise(charge: Tensor, planes: Tensor) -> None:
+    lit = pick(planes, chosen(charge > 0) // charge.shape[1])
+    share = len(lit) / charge.numel()
+    on_w = int((lit == 2).sum()) / int((planes == 2).sum()) / charge.shape[1]
+    if share > _MOST_LIT or on_w > _MOST_LIT_ON_W:
+        raise InputError(
+            f"{share:.0%} of the frame holds charge, so it is mostly noise. Use signal-processed "
+            'frames (the tag "gauss"), or a threshold above the noise'
+        )
 
 
 def _by_plane(values: Tensor, planes: Tensor) -> Tensor:

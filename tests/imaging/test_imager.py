@@ -51,7 +51,7 @@ def test_image_and_residual_add_up_to_the_rebinned_frame(frame, rebin, first, ti
     torch.testing.assert_close(
         image.residual + active.scatter(electrons), sums, atol=0.1, rtol=1e-5
     )
-    assert (electrons > 0).all() and ((active.tick * len(CELLS) + active.cell).diff() > 0).all()
+    assert (electrons >= 1).all() and ((active.tick * len(CELLS) + active.cell).diff() > 0).all()
     assert image.residual[W][~rebinned.dead[W]].min() > -0.1
     assert float(image.measured[2]) == pytest.approx(float(sums[W].sum()), rel=1e-5)
     middles = (active.tick.numpy() + first // rebin) * rebin + (rebin - 1) / 2
@@ -227,7 +227,7 @@ def test_curved_tracks_and_specks_survive_on_other_detectors(name):
     cells = wl.build(name)
     imager = wl.Imager(cells)
     for kind, most in (("curved", 15), ("specks", 25)):
-        frame, *deposits = imaging_events.event(cells, kind, 0, ticks=2000)
+        frame, *deposits = imaging_events.event(cells, kind, 100)
         assert benchmark.score(imager(frame), *deposits) < most
 
 

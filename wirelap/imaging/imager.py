@@ -230,7 +230,7 @@ class Imager(nn.Module):
             0, pixels.places.long(), measured - solved.sums
         )
 
-        pairs = pairs.subset(chosen(pick(inside, pairs.w) & (pairs.charge > 0)))
+        pairs = pairs.subset(chosen(pick(inside, pairs.w)))
         keys = (pairs.slice.long() + first) * self.projector.n_cells + pick(grids.order, pairs.cell)
         keys, order = keys.sort()
         return _Solved(keys, pick(pairs.charge, order), charge[:-1, own], totals)

@@ -149,7 +149,10 @@ class Balance:
             self._voxels.of_pairs = pick(self._voxels.of_pairs, kept)
 
     def match_collection(self, most: float) -> None:
-        """Scale the pairs of each live W pixel to its charge, but by no more than `most`."""
+        """Scale the pairs of each live W pixel to its charge, but by no more than `most`. Then drop
+        those with less than one electron."""
         w = (self.pairs.w,)
         ratios = self.measured / self._rescale(self.sums, (), w).add_(_TINY)
-        self.sums = self._rescale(ratios.clamp_(max=most).clamp_(min=self._dead), w, self.pairs[3:])
+        self._rescale(ratios.clamp_(max=most).clamp_(min=self._dead), w, w)
+        self.pairs, self._voxels = self.pairs.subset(chosen(self.pairs.charge >= 1)), None
+        self.sums = self._rescale(self.sums, (), self.pairs[3:])

@@ -70,9 +70,10 @@ def test_time_and_chi2_with_their_gradients(monkeypatch):
     torch.testing.assert_close(ours, plain)
 
 
-def test_a_hit_with_no_width_fixes_the_time():
-    cells = MAPS[0]
-    found = wl.match_hits(cells, cells.channel_ids[cells.cells_chans[:, 7]], [9, 10, 12], [1, 0, 2])
+@pytest.mark.parametrize("width", [0, 1e-200])
+def test_a_hit_with_no_width_fixes_the_time(width):
+    ids = MAPS[0].channel_ids[MAPS[0].cells_chans[:, 7]]
+    found = wl.match_hits(MAPS[0], ids, [9, 10, 12], [1, width, 2])
     assert (found.cell.tolist(), found.time.tolist(), found.chi2.tolist()) == ([7], [10], [2])
 
 
@@ -88,6 +89,7 @@ def test_a_hit_with_no_width_fixes_the_time():
         (([[0]], [1], [1]), "one entry a hit"),
         (([0], ["a"], [1]), "times must be numbers"),
         (([0], [1], [1], -1), "tolerance"),
+        (([0], [1], [1], None), "tolerance"),
     ],
 )
 def test_bad_hits_are_named(hits, message):
@@ -95,8 +97,9 @@ def test_bad_hits_are_named(hits, message):
         wl.match_hits(MAPS[0], *hits)
 
 
-def test_no_hits_give_no_points():
-    assert wl.match_hits(MAPS[0], [], [], []).hits.shape == (3, 0)
+@pytest.mark.parametrize("none", [[], torch.tensor([])])
+def test_no_hits_give_no_points(none):
+    assert wl.match_hits(MAPS[0], none, none, none).hits.shape == (3, 0)
 
 
 def test_too_many_points_are_refused(monkeypatch):

@@ -58,6 +58,11 @@ def test_weights_serve_any_map():
     assert sum(p.numel() for p in wl.CellConv(MAPS[0], 3, 2, 5).parameters()) == 3 * 35 + 12
 
 
+def test_a_frame_may_be_an_array():
+    layer, frame = made(MAPS[0])
+    assert torch.equal(layer(frame.numpy()), layer(frame))
+
+
 def test_autocast():
     layer, frame = made(MAPS[0], dtype=torch.float32)
     with torch.autocast("cpu"):
@@ -102,6 +107,7 @@ def test_under_ddp(tmp_path):
         (lambda: wl.CellConv(MAPS[0], 3, 2, hidden=0), "hidden must be a whole number"),
         (lambda: wl.CellConv("toy", 3, 2), "must be a map"),
         (lambda: wl.CellConv(MAPS[0], 3, 2)(torch.zeros(1, 3, 5, 4)), "the layer takes"),
+        (lambda: wl.CellConv(MAPS[0], 3, 2)([1.0]), "torch.Tensor, not list"),
         (lambda: wl.CoarsePool(MAPS[0]), "cells.coarsen"),
     ],
 )

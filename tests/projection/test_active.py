@@ -121,6 +121,14 @@ def test_a_subset_keeps_its_order_and_can_gather(toy, device, dim):
             active[bad]
 
 
+@pytest.mark.parametrize("kind", ["u1", "i2", "u4", "u8"])
+def test_indices_may_have_any_integer_type(toy, kind):
+    active, every = some_pairs(toy, "cpu", 0)[:9], np.arange(9, dtype=kind)
+    assert torch.equal(active[every].cell, active.cell)  # torch would take uint8 for a mask
+    assert torch.equal(active[every[2:4]].cell, active.cell[2:4])
+    assert active.find(active.cell[0], every[active.tick[0]], every[0]) == 0
+
+
 @on_backends
 def test_find_gives_each_pair_s_index_or_minus_one(toy, device):
     active = some_pairs(toy, device, 1)
@@ -131,7 +139,8 @@ def test_find_gives_each_pair_s_index_or_minus_one(toy, device):
     assert active[:0].find([0, 1], 0, 0).tolist() == [-1, -1]
     for arguments, cause in [
         ((0, 0), "needs `batch`"),
-        ((0.5, 0, 0), "integers"),
+        ((0.5, 0, 0), "cell must be integers"),
+        ((0, None, 0), "tick must be integers"),
         (([0, 1], [0, 1, 2], 0), "shape"),
     ]:
         with pytest.raises(wl.InputError, match=cause):

@@ -8,6 +8,7 @@ two channels cross, and each cell's W channel is searched for a third hit.
 
 from dataclasses import dataclass
 from math import inf
+from numbers import Real
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from wirelap.geometry import CellMap
 from wirelap.geometry.rows import rows_of
 from wirelap.memory import available_memory
 from wirelap.projection.backends.compiling import helper, kernel
+from wirelap.projection.inputs import as_integers
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -141,17 +143,18 @@ _search = kernel(_search)
 
 
 def _listed(name: str, values: Tensor | ArrayLike, whole: bool) -> Tensor:
-    if not isinstance(values, Tensor):
+    if whole:
+        values = as_integers(name, values)
+    elif not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "iuf":
             raise InputError(f"{name} must be numbers, not {array.dtype}")
         single = array.dtype.kind == "f" and array.itemsize <= 4
-        integers = array.dtype.kind != "f" or (whole and not array.size)
-        values = torch.from_numpy(array.astype(np.int64 if integers else "f4" if single else "f8"))
+        values = torch.from_numpy(array.astype("f4" if single else "f8"))
     if values.ndim != 1:
         raise InputError(f"{name} must have one entry a hit, not the shape {tuple(values.shape)}")
-    if values.is_complex() or values.dtype == torch.bool or (whole and values.is_floating_point()):
-        raise InputError(f"{name} must be {'integers' if whole else 'real'}, not {values.dtype}")
+    if values.is_complex() or values.dtype == torch.bool:
+        raise InputError(f"{name} must be real, not {values.dtype}")
     return values if whole or values.is_floating_point() else values.double()
 
 
@@ -160,8 +163,8 @@ def _checked_hits(cells: CellMap, rank: Ints, given: list[Tensor], tolerance: fl
     time, width = (x.double().numpy(force=True) for x in given[1:])
     if not len(ids) == len(time) == len(width):
         raise InputError(f"{len(ids)} channel_ids, but {len(time)} times and {len(width)} widths")
-    if not 0 <= tolerance < inf:
-        raise InputError(f"tolerance must be a number of widths, at least 0, not {tolerance}")
+    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < inf):
+        raise InputError(f"tolerance must be a number of widths, at least 0, not {tolerance!r}")
     rows, known = rows_of(cells.channel_ids, ids), cells.channel_ids
     unknown = f"which the map does not have (its IDs are from {known.min()} to {known.max()})"
     for wrong, what, values, cause in [
@@ -225,8 +228,7 @@ def match_hits(
     cell, hits = points[0], points[1:]
 
     # A hit with no width fixes the time. Its weight is finite, and its own term of chi² is 0.
-    width = width.to(time.device, torch.float64)
-    weights = torch.where(width > 0, width, 1e-70).pow(-2).take(hits)
+    weights = width.to(time.device, torch.float64).clamp(1e-70, 1e70).pow(-2).take(hits)
     each = time.double().take(hits)
     lags = each - each.gather(0, weights.detach().max(0, keepdim=True).indices)
     mean = (lags * weights).sum(0) / weights.sum(0)

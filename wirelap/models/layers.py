@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, CoarseMap
 from wirelap.projection import PersistentIndex, Projector
+from wirelap.projection.inputs import Array, tensors
 
 
 def _applied(layer: Any, x: Tensor) -> Tensor:
@@ -68,21 +69,20 @@ class CellConv(nn.Module):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
         self._gaps = not has_cells.all()
 
-    def forward(self, frame: Tensor) -> Tensor:
+    def forward(self, frame: Array) -> Tensor:
+        (x,) = tensors(self.order, frame)
+        if not isinstance(x, Tensor):
+            raise InputError(f"frame must be a torch.Tensor, not {type(frame).__name__}")
         expected = self.in_features, self.channels
         # Under torch.jit.trace the sizes are tensors, and a test of them would warn.
-        if frame.ndim != 4 or (
-            not isinstance(frame.shape[0], Tensor) and frame.shape[1:3] != expected
-        ):
+        if x.ndim != 4 or (not isinstance(x.shape[0], Tensor) and x.shape[1:3] != expected):
             raise InputError(
                 f"the layer takes (batch, {expected[0]} features, {expected[1]} channels, ticks), "
-                f"not {tuple(frame.shape)}"
+                f"not {tuple(x.shape)}"
             )
-        planes = (frame.index_select(2, self.order) if self._moves else frame).split(
-            self._plane_sizes, 2
-        )
+        planes = (x.index_select(2, self.order) if self._moves else x).split(self._plane_sizes, 2)
         own, partner = (
-            torch.cat([_applied(layer, x) for layer, x in zip(layers, planes, strict=True)], 2)
+            torch.cat([_applied(layer, y) for layer, y in zip(layers, planes, strict=True)], 2)
             for layers in (self.own, self.partner)
         )
         hidden = own.add_(self.projector.coincidence(partner, "amax", combine="sum").mp2).relu_()
@@ -101,11 +101,11 @@ class CoarsePool(nn.Module):
             raise InputError(f"coarse must be from cells.coarsen(k), not a {type(coarse).__name__}")
         self.index = PersistentIndex(coarse.parents, len(coarse.planes), dim=-2)
 
-    def pool(self, frame: Tensor, reduce: str = "mean") -> Tensor:
+    def pool(self, frame: Array, reduce: str = "mean") -> Tensor:
         """Each coarse row gets the "mean", "sum", "amax" or "amin" of its channels."""
         return self.index.scatter(frame, reduce)
 
-    def unpool(self, coarse_frame: Tensor) -> Tensor:
+    def unpool(self, coarse_frame: Array) -> Tensor:
         """Each channel gets the value of its coarse row."""
         return self.index.gather(coarse_frame, "sum")
 

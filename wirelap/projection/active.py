@@ -21,7 +21,7 @@ from wirelap.memory import check_memory
 from wirelap.projection import arguments
 from wirelap.projection.backends import backend_for
 from wirelap.projection.index import PersistentIndex
-from wirelap.projection.inputs import Array, Arrays, tensors
+from wirelap.projection.inputs import Array, Arrays, as_integers, tensors
 from wirelap.projection.plan import LIMIT, Plan
 
 # The most memory that a pair takes while it is found, listed and its three entries are planned.
@@ -110,6 +110,9 @@ class ActiveCells:
         """The pairs that a bool mask, a slice or ascending indices choose, in the same order."""
         (selector,) = tensors(self.cell, chosen)
         try:
+            if isinstance(selector, Tensor) and selector.dtype != torch.bool:
+                # torch would take uint8 for a mask, and refuse most other integers.
+                selector = as_integers("indices", selector).long()
             kept = torch.arange(len(self), device=self.cell.device)[selector, ...]
         except (IndexError, TypeError, ValueError) as error:
             raise InputError(f"that is no choice among {len(self):,} pairs: {error}") from None
@@ -128,12 +131,10 @@ class ActiveCells:
         batches = self._shape[0] if len(self._shape) == 3 else 1
         if batch is None and batches > 1:
             raise InputError(f"the hits had a batch of {batches}, so `find` needs `batch`")
-        given = tensors(self.cell, 0 if batch is None else batch, tick, cell)
-        parts = [torch.as_tensor(part, device=self.cell.device) for part in given]
-        if any(x.numel() and (x.is_floating_point() or x.dtype == torch.bool) for x in parts):
-            raise InputError("cell, tick and batch must be integers")
+        given = {"batch": 0 if batch is None else batch, "tick": tick, "cell": cell}
+        parts = [as_integers(name, part).to(self.cell) for name, part in given.items()]
         try:
-            b, t, c = torch.broadcast_tensors(*(part.long() for part in parts))
+            b, t, c = torch.broadcast_tensors(*parts)
         except RuntimeError as error:
             raise InputError(f"batch, tick and cell differ in shape: {error}") from None
         ticks, cells = self._ticks, self._plan.cells
@@ -150,7 +151,10 @@ class ActiveCells:
             if not isinstance(reach, Integral) or reach < 0:
                 raise InputError(f"{name} must be a whole number, at least 0, not {reach!r:.40}")
         if (positions := self._positions) is None or positions.wires is None:
-            raise InputError("neighbors need wire numbers: make the Projector anew from a CellMap")
+            raise InputError(
+                "neighbors need wire numbers, which a coarse map, bare rows and a Projector saved "
+                "by wirelap 0.1.0 lack; make the Projector anew from a CellMap"
+            )
         device, cell = self.cell.device, self.cell.cpu().numpy()
         if not len(cell):
             return self.cell.new_zeros(2, 0)

@@ -58,17 +58,24 @@ def in_place(out: Array) -> Tensor:
     return torch.from_numpy(out)
 
 
+def as_integers(name: str, given: Tensor | ArrayLike) -> Tensor:
+    """A tensor of any integer type. An empty list or tensor is accepted whatever its type."""
+    if not isinstance(given, Tensor):
+        array = np.asarray(given)
+        if array.size and array.dtype.kind not in "iu":
+            raise InputError(f"{name} must be integers, not {array.dtype}")
+        kind = np.int32 if np.can_cast(array.dtype, np.int32) else np.int64
+        return torch.from_numpy(array.astype(kind))
+    if not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool):
+        return given
+    if given.numel():
+        raise InputError(f"{name} must be integers, not {given.dtype}")
+    return given.long()
+
+
 def as_indices(indices: Tensor | ArrayLike) -> Tensor:
     """An (N,) or (K, N) integer tensor. Its values are checked when it is planned."""
-    if not isinstance(indices, Tensor):
-        array = np.asarray(indices)
-        if array.size and array.dtype.kind not in "iu":
-            raise InputError(f"indices must be integers, not {array.dtype}")
-        indices = torch.from_numpy(
-            array.astype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
-        )
-    elif indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
-        raise InputError(f"indices must be integers, not {indices.dtype}")
+    indices = as_integers("indices", indices)
     if indices.ndim not in (1, 2) or indices.shape[:-1] == (0,):
         raise InputError(f"indices must be (N,) or (K, N) with K > 0, not {tuple(indices.shape)}")
     return indices

@@ -26,11 +26,12 @@ def _like(source: Tensor, rows: int, dtype: torch.dtype, value: float | None) ->
 
 
 # Each primitive's result where there are no cells or no columns. torch.compile also learns the
-# result's shape and type from these.
+# result's shape and type from these. `rest` is the other arguments of the method of `Backend`.
 
 
 def _no_gather(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
-    return _like(frame, entries.cells, rest[-1], None)
+    *_, dtype = rest
+    return _like(frame, entries.cells, dtype, None)
 
 
 def _no_scatter(entries: Entries, values: Tensor, *rest: Any) -> list[Tensor]:
@@ -43,8 +44,8 @@ def _no_dot(entries: Entries, frame: Tensor, *rest: Any) -> Tensor:
     return frame.new_zeros((entries.planes, entries.cells))
 
 
-def _no_moments(entries: Entries, logits: Tensor, *rest: Any) -> list[Tensor]:
-    return [_like(logits, entries.size, accumulator(logits.dtype), 0) for _ in range(2 + rest[-1])]
+def _no_moments(entries: Entries, logits: Tensor, mask: Any, both: bool) -> list[Tensor]:
+    return [_like(logits, entries.size, accumulator(logits.dtype), 0) for _ in range(2 + both)]
 
 
 def _no_exponentials(entries: Entries, logits: Tensor, frames: Tensor, *rest: Any) -> Tensor:
@@ -97,8 +98,7 @@ def _no_backward(*_: Any) -> None:
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    # Not for torch.compile's CUDA graphs: a first call plans, and keeps memory that they would
-    # reuse.
+    # Unsafe in CUDA graphs, since a first call plans, and keeps memory that they would reuse.
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.wirelap, name).default

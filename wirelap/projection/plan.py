@@ -45,7 +45,7 @@ class Entries(NamedTuple):
 
     @property
     def plan(self) -> Plan:
-        return plan_of(self.rows, self[1:6])
+        return plan_of(self.rows, self[1:6])  # `span`, without making a list
 
     def of_planes(self, start: int, stop: int) -> Entries:
         return self._replace(first_plane=self.first_plane + start, planes=stop - start)
@@ -138,9 +138,9 @@ def plan_of(index: Tensor, span: Sequence[int]) -> Plan:
 
     An index that no plan owns, such as one from an exported graph, is checked and planned afresh.
     """
-    plan = _owners.get(id(index))
-    if plan is None or plan.size != span[0]:  # A tracer passes another view of the same memory.
-        plan = _alive.get(_identity(index, span[0])) or planned(index, span[0])
-    if span[2] == plan.planes and span[4] == plan.cells:
+    (size, _, planes, _, cells), plan = span, _owners.get(id(index))
+    if plan is None or plan.size != size:  # A tracer passes another view of the same memory.
+        plan = _alive.get(_identity(index, size)) or planned(index, size)
+    if planes == plan.planes and cells == plan.cells:
         return plan
     return plan.derived(_part, *span)

@@ -1,9 +1,9 @@
 """Every name of torch's that is not part of its public interface, behind a name of our own.
 
-The rest of `projection/` asks here which of torch's transforms are watching a call, and `cellwise`
-also how operators and autograd's graph are built, and `models.export` edits a traced graph. A new
-torch can break this file alone. The one exception is `PersistentIndex._apply`, which overrides a
-method of `nn.Module`.
+The rest of `projection/` asks here which of torch's transforms are watching a call. `cellwise` also
+asks how operators and autograd's graph are built, and `models.export` edits a traced graph. So a
+new version of torch should break no other file. The one exception is `PersistentIndex._apply`,
+which overrides a method of `nn.Module`.
 """
 
 import sys

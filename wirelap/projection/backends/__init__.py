@@ -112,6 +112,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """From the sorted (2, E) edges between the nodes of a tree, those between their children.
 
+        `ActiveCells.neighbors` goes in this way from near ticks to near U, V and then W wires.
+
         Children are sorted by `parents` and then by `values`, which are distinct among siblings and
         not negative. Two are joined if their parents are, and their values differ by at most
         `reach`; a child is joined to itself only with `loops`. All tensors are int64.
@@ -130,15 +132,15 @@ class Backend(Protocol):
 
     @property
     def mp2_and_mp3(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
-        """`(plan, frame, reduce, combine, runs=None)`: `mp2` and `mp3`, for "amax" or "sum".
+        """`(plan, frame, reduce, combine, noted=None)`: `mp2` and `mp3`, for "amax" or "sum".
 
-        `runs` is for the gradient of `combine` "sum": a contiguous int32 tensor shaped like the
+        `noted` is for the gradient of `combine` "sum": a contiguous int32 tensor shaped like the
         frame, in which the backend notes each winner. It may then choose any of several tied cells.
         """
 
     @property
     def coincidence_gradient(self) -> Callable[..., Tensor] | None:
-        """`(plan, frame, to_mp2, to_mp3, combine, runs)`: the frame's gradient, for "amax".
+        """`(plan, frame, to_mp2, to_mp3, combine, noted)`: the frame's gradient, for "amax".
 
         One of the two given gradients may be None.
         """

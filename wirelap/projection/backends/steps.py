@@ -1,8 +1,7 @@
 """The step program: the arithmetic that a fused `cellwise` function does in one column of one cell.
 
 A *step* is one operation on single numbers, such as an addition. `cellwise/fusing/` translates the
-user's function into a list of them, and each compiled backend's `codegen` makes a kernel of the
-list.
+user's function into a list of them, from which each backend's `codegen.py` makes one kernel.
 """
 
 from typing import NamedTuple

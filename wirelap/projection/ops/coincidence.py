@@ -49,24 +49,24 @@ def _extremes(entries: Entries, frame: Tensor, combine: str) -> tuple[Tensor, Te
 class _Amax(torch.autograd.Function):
     """An amax coincidence by the backend's shortcuts.
 
-    For products, only backward looks for the winners. For sums, forward notes them in `runs`.
+    For products, only backward looks for the winners. For sums, forward has `noted` them.
     """
 
     @staticmethod
     def forward(ctx: Any, frame: Tensor, entries: Entries, combine: str, kernel: Any) -> Any:
         ctx.entries, ctx.combine = entries, combine
-        runs = frame.new_empty(frame.shape, dtype=torch.int32) if combine == "sum" else None
-        ctx.save_for_backward(frame, runs)
+        noted = frame.new_empty(frame.shape, dtype=torch.int32) if combine == "sum" else None
+        ctx.save_for_backward(frame, noted)
         ctx.set_materialize_grads(False)
-        return kernel(entries.plan, frame, "amax", combine, runs)
+        return kernel(entries.plan, frame, "amax", combine, noted)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> linear.Gradients:
-        entries, (frame, runs) = ctx.entries, ctx.saved_tensors
+        entries, (frame, noted) = ctx.entries, ctx.saved_tensors
         if all(grad is None for grad in grads):
             return None, None, None, None
         if kernel := operators.shortcuts(entries, frame, *grads).coincidence_gradient:
-            return kernel(entries.plan, frame, *grads, ctx.combine, runs), None, None, None
+            return kernel(entries.plan, frame, *grads, ctx.combine, noted), None, None, None
         # For a second derivative or a transform, differentiate the composed results instead.
         with torch.enable_grad():
             mp2, factor = _extremes(entries, frame, ctx.combine)

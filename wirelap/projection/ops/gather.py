@@ -14,8 +14,7 @@ from wirelap.projection.ops import linear
 from wirelap.projection.plan import Entries, entries_of
 
 COMBINES = ("sum", "mean", "prod", "amin", "amax")
-# A GPU's `combine_gradient` reads a cell's K entries K times, so serves only up to this many
-# planes.
+# The most planes for a GPU's `combine_gradient`, which reads a cell's K entries K times.
 FEW = 8
 
 

@@ -20,13 +20,14 @@ Gradients = tuple[Tensor | None, ...]
 
 
 class Function(torch.autograd.Function):
-    """Ours take `Entries` as (index, span), since torch follows only tensors and numbers."""
+    """The base of our autograd functions. They take `Entries` apart, as (index, span), since torch
+    follows only tensors and numbers."""
 
     generate_vmap_rule = True
 
 
 class _OfTheSum(Function):
-    """One of the sum's three derivatives. x and y are the two factors that it is given."""
+    """Gather, scatter or dot. Of frame, weights and values, x and y are the two that it takes."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -67,9 +68,8 @@ class Scatter(_OfTheSum):
     def forward(
         index: Tensor, span: Span, values: Tensor, weights: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        return operators.scatter(entries_of(index, span), values, weights, mask, "sum", 0.0, False)[
-            0
-        ]
+        entries = entries_of(index, span)
+        return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:

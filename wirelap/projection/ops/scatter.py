@@ -154,6 +154,7 @@ def merged(old: Partial, new: Partial, reduce: str) -> Partial:
 
 
 def finished(total: Partial, reduce: str, empty: float = 0.0) -> Tensor:
+    """The result, once every part is merged: a mean is divided, and an empty row filled."""
     if total.tally is None:
         return total.value
     if reduce == "mean":
@@ -165,6 +166,6 @@ def reduced(sources: Sequence[Source], reduce: str, empty: float = 0.0) -> Tenso
     """Reduce each row's entries, in float32 or float64. A row that has none gets `empty`."""
     if len(sources) == 1 and reduce == "sum":
         return linear.scatter(*sources[0])
-    if len(sources) == 1 and reduce != "mean":
+    if len(sources) == 1 and reduce in ("amax", "amin"):
         return _extreme(sources[0], reduce, empty, numbered=False).value
     return finished(partial(sources, reduce), reduce, empty)

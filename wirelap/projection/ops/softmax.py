@@ -75,12 +75,8 @@ class _Entropy(linear.Function):
             peak, total = _moments(entries, logits, mask, both=False)
             slope = -grad / total
             frames = torch.cat([peak, slope * (nats - total.log()), slope], 1)
-            return (
-                None,
-                None,
-                operators.exponentials(entries, logits, frames, mask, logits.dtype),
-                None,
-            )
+            to_logits = operators.exponentials(entries, logits, frames, mask, logits.dtype)
+            return None, None, to_logits, None
         # The same from differentiable parts, for a second derivative or a transform.
         p = softmax(entries, logits, mask, nats.dtype)
         live = p != 0
@@ -89,14 +85,14 @@ class _Entropy(linear.Function):
 
 
 def softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """(before, N, after)."""
+    """Each cell's share of its row, (before, N, after)."""
     if linear.differentiated(entries, logits):
         return linear.apply(_Softmax, entries, logits, mask).to(dtype)
     return _softmax(entries, logits, mask, dtype)
 
 
 def entropy(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """(before, size, after), in nats."""
+    """Each row's entropy in nats, (before, size, after)."""
     if linear.differentiated(entries, logits):
         return linear.apply(_Entropy, entries, logits, mask).to(dtype)
     return _entropy(entries, logits, mask).to(dtype)

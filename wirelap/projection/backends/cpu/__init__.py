@@ -3,11 +3,17 @@
     cells/         gather, scatter and softmax, which stream cell tensors
     coincidence/   the coincidence, which walks runs of cells
     active.py      the list of pairs whose three rows are hit
+    neighbors.py   the edges between those pairs
+    solving.py     the Imager's iterations
     codegen.py     a fused `cellwise` function
 
 They are made from `simd.py` and `loads.py` (vectors), `tiles.py` and `memory.py` (tensors as
 kernels see them) and `threads.py`. Start with docs/kernels.md, which defines the words.
 """
+
+# Most of these imports are the backend's functions.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 import torch
 from torch import Tensor
@@ -29,37 +35,19 @@ from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.plan import Plan
 
-__all__ = [
-    "active",
-    "coincidence_gradient",
-    "combine_gradient",
-    "dot",
-    "exponentials",
-    "gather",
-    "moments",
-    "mp2_and_mp3",
-    "near",
-    "pair",
-    "pair_extremes",
-    "route",
-    "run_steps",
-    "scatter",
-    "softmax_gradient",
-]
-
 
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
     return (winning_rows if winners else extreme_values)(plan, frame, combine == "sum")
 
 
 def mp2_and_mp3(
-    plan: Plan, frame: Tensor, reduce: str, combine: str = "prod", runs: Tensor | None = None
+    plan: Plan, frame: Tensor, reduce: str, combine: str, noted: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Both are written while their tile is in the cache."""
     mp2, first = fresh(frame, plan.size, frame.dtype)
     mp3, second = fresh(frame, plan.size, frame.dtype)
-    if runs is not None:
-        fill_noting(plan, frame, first, second, runs)
+    if noted is not None:
+        fill_noting(plan, frame, first, second, noted)
     elif reduce == "amax":
         fill_extremes(plan, frame, first, second, combine == "sum")
     else:

@@ -4,12 +4,11 @@ The hits are packed 64 columns to a word, so two "and"s test a cell in 64 column
 row that has no hit in a word are skipped. A first pass counts the pairs, and a second writes them.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from wirelap.projection.backends import Admit
 from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.loads import item, on_stack
@@ -73,7 +72,7 @@ def _find_pairs(
             _sort_by_column(*out, bounds[word], found, word)
 
 
-def active(plan: Plan, hits: Tensor, admit: Callable[[int], None]) -> tuple[Tensor, Tensor]:
+def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
     words = np.ascontiguousarray(packed(hits).T)
     bounds = np.zeros(len(words) + 1, np.int64)
     inputs = words, plan.index.numpy(), plan.derived(_changes), bounds

@@ -1,8 +1,10 @@
-"""`near`: the edges between the children of a tree's nodes, for `ActiveCells.neighbors`.
+"""`near`: one of the four steps by which `ActiveCells.neighbors` finds the edges between pairs.
 
-For each child, and each neighbour of its parent, the children of that neighbour whose values are
-within reach are one range. The kernel runs twice: it counts each child's edges, and then writes
-them.
+The sorted pairs are a tree: a tick has U wires, a U wire has V wires, and a V wire has W wires. Two
+nodes are near only if their parents are, so a step turns the edges of one level into the next's.
+For each child, and each neighbour of its parent, the children of that neighbour whose wire numbers
+(or ticks) are within reach are one range. The kernel runs twice: it counts the edges, and then
+writes them.
 """
 
 from functools import cache
@@ -43,7 +45,7 @@ def _linker(writes: bool) -> Any:
     ) -> None:
         """Count each child's edges into `bounds[1:]`; or, given their running sum, list them."""
         parents, values, first_child, first_edge, targets = tree
-        for i in range(task[0], task[1]):
+        for i in range(*task):
             at, value = bounds[i] if writes else 0, values[i]
             for edge in range(first_edge[parents[i]], first_edge[parents[i] + 1]):
                 other = item(targets, edge)

@@ -3,13 +3,16 @@
 For each row, they join `frame[a] * frame[b]` over its cells, whose other two rows are a and b.
 With `combine="sum"`, read `+` for that product throughout.
 
-    plan.py       once for an index: turns its cells into runs, bundles and visits
+    plan.py       once for an index: turns its cells into runs, bundles and visits, an `Order`
     tasks.py      the one loop over tiles of columns, and which thread takes what
     tables.py     for each tile: copies it from the frame, and works out its windows
     walk.py       for each tile: goes through the visits, and joins the products into totals
     sums.py       sums of products, and the bool coincidence
     extremes.py   the greatest and least products
     winners.py    the cells that have those, and the gradient of an amax
+
+The last three are the operations. `cpu/__init__.py` calls them, and each hands its arithmetic for
+one tile to the loop in `tasks.py`. `backends/runs.py` finds single runs, for CUDA too.
 
 docs/kernels.md defines the words, and shows how a coincidence walks its runs.
 """

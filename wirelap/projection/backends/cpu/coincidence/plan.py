@@ -1,7 +1,7 @@
 """Turns an index into the order in which `walk.py` goes through its cells, once for each plan.
 
 A run is up to `LONGEST` cells of one row that keep one of their other two rows, while the third,
-the moving row, goes through neighbouring values: a window (see `runs.py`).
+the moving row, goes through neighbouring values: a window (`backends/runs.py`).
 
 A bundle is the runs of `WIDTH` neighbouring rows that keep the same row, so that one load of it
 serves them all. It is stored as that kept row and then a window for each of the rows. Where
@@ -10,6 +10,9 @@ neighbouring rows have little in common, the width is 1, and a bundle is a singl
 A visit is some successive bundles of the same rows, whose totals stay in registers meanwhile.
 Neighbouring rows cross the same wires at about the same place, so `ROWS` of them take turns, visit
 by visit, and the windows that they share stay in the L1 cache.
+
+An index has two orders. `quickest` serves wherever only values are wanted. `in_order` has single
+runs in the order of their cells, so that the first of tied cells can win.
 """
 
 from typing import NamedTuple

@@ -73,12 +73,12 @@ def fill_windows(windows: Array, tile: Array, join: int, job: Job) -> None:
 @helper
 def fill_table(table: Table, frame: View, join: int, job: Job) -> None:
     read_tile(table.windows, frame, job)
-    table.before[0] = count = 0
+    table.earlier[0] = count = 0
     for row in range(job.size):
         table.nonzero[count] = row
         # In a sum, a row of zeros counts like any other.
         count += job.adds or anywhere(load(table.windows, row * job.lanes, job.zero) != job.zero)
-        table.before[row + 1] = count
+        table.earlier[row + 1] = count
     fill_windows(table.windows, table.windows, join, job)
 
 

@@ -29,7 +29,14 @@ class Table(NamedTuple):
 
     windows: Array  # (LONGEST * size, lanes), flat; the first `size` are the tile's own rows
     nonzero: Array  # the rows that are not 0 in every lane, in order
-    before: Array  # for each row, and for the end, how many of those come before it
+    earlier: Array  # for each row, and for the end, how many of those come before it
+
+
+class Winners(NamedTuple):
+    """Two int32 tiles: the other two rows of the winning cell, for each row and column."""
+
+    kept: Array  # until the cells are known, the winning bundle
+    moving: Array
 
 
 class Job(NamedTuple):
@@ -44,14 +51,16 @@ class Job(NamedTuple):
     lanes: int
     width: int  # the rows in a bundle
     adds: bool  # whether a cell's two rows are added, for `combine="sum"`, and not multiplied
+    # Three vectors of zeros, whose types tell a load how many lanes to take:
     zero: Lanes  # a row of the tile
     zeros: Lanes  # the rows of a bundle, side by side
     half: Lanes  # as much of those as the registers can hold twice
     first: Table
-    second: Table
+    second: Table  # of the least windows, or of a second frame
     top: Array  # totals, (size, lanes), flat: sums, or the greatest products
     bottom: Array  # the least products
-    numbers: Array  # four int32 tiles, if the kernel is `numbered`
+    high: Winners  # those of `top`. Only a kernel that is `numbered` has room for winners.
+    low: Winners  # those of `bottom`
 
 
 def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
@@ -82,8 +91,8 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: 
     half = lanes * width // (2 if width > 1 or (numbered and lanes > 8) else 1)
     span = lanes * width
 
-    def loop(task: Any, memory: Array, counts: Array, numbers: Array, plan: Any, rest: Any) -> None:
-        (part, start, stop, first_tile, stop_tile), order = task, Order(*plan)
+    def loop(task: Any, memory: Array, counts: Array, won: Array, fields: Any, rest: Any) -> None:
+        (part, start, stop, first_tile, stop_tile), order = task, Order(*fields)
         # `memory` is cut into tiles of `room` elements: `top`, `bottom`, and then the two tables.
         room, size = len(memory) // (2 * LONGEST + 2), len(order.firsts)
         first = Table(memory[2 * room : (2 + LONGEST) * room], counts[0], counts[1])
@@ -91,9 +100,10 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: 
         visits = range(order.groups[-(-start // ROWS)], order.groups[-(-stop // ROWS)])
         sizes = part, range(start, stop), visits, size, lanes, width, adds
         vectors = zeros_of(kind, lanes), zeros_of(kind, span), zeros_of(kind, half)
-        arrays: Any = first, second, memory[:room], memory[room : 2 * room], numbers
+        arrays: Any = first, second, memory[:room], memory[room : 2 * room]
+        winners: Any = Winners(won[0], won[1]), Winners(won[2], won[3])
         for tile in range(first_tile, stop_tile):
-            body(Job(order, tile, *sizes, *vectors, *arrays), *rest)
+            body(Job(order, tile, *sizes, *vectors, *arrays, *winners), *rest)
 
     loop.__name__ = body.__name__.strip("_")
     return kernel(loop, lanes, width, kind, adds, numbered, module=body.__module__)
@@ -102,7 +112,10 @@ def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: 
 def each_tile(
     body: Any, order: Order, frame: Tensor, *rest: Any, adds: bool = False, numbered: bool = False
 ) -> None:
-    """Call the helper `body(job, flat(frame), *rest)` for every tile of the frame."""
+    """Call the helper `body(job, flat(frame), *rest)` for every tile of the frame.
+
+    `adds` is for `combine="sum"`, and `numbered` for a body that records winners.
+    """
     (lanes, tasks, count), kind = split_rows(order, frame), NUMPY[frame.dtype]
     function = _kernel(body, lanes, order.width, kind, adds, numbered)
     size, rest = len(order.firsts), (flat(frame), *rest)
@@ -110,9 +123,9 @@ def each_tile(
 
     def work(own: Iterable[Task]) -> None:
         memory, counts = aligned((2 * LONGEST + 2) * room, kind), np.empty((4, size + 1), np.int32)
-        numbers = aligned(4 * room, np.int32).reshape(4, -1) if numbered else counts
+        won = aligned(4 * room, np.int32).reshape(4, -1) if numbered else counts
         for task in own:
-            function(task[:], memory, counts, numbers, order[:], rest)
+            function(task[:], memory, counts, won, order[:], rest)
 
     queue = deque(tasks)
     threads.run(work, [tasks] if count == 1 else [threads.drain(queue) for _ in range(count)])

@@ -42,7 +42,7 @@ def _foresee(stop: int, job: Job) -> None:
 @helper
 def _is_sparse(table: Table) -> bool:
     """Whether enough rows are all 0 to be worth looking for."""
-    return bool(4 * table.before[-1] < 3 * len(table.before))
+    return bool(4 * table.earlier[-1] < 3 * len(table.earlier))
 
 
 @helper
@@ -53,8 +53,8 @@ def _nonzero_bundles(visit: Any, kept: Table, moving: Table) -> tuple[int, int]:
     another, the bundles before the first that is not 0 and after the last are cut off too.
     """
     least, most, start, stop = visit.least_kept, visit.most_kept, visit.start, visit.stop
-    before, through = item(kept.before, least), item(kept.before, most + 1)
-    dark = item(moving.before, visit.least_moving) == item(moving.before, visit.most_moving + 1)
+    before, through = item(kept.earlier, least), item(kept.earlier, most + 1)
+    dark = item(moving.earlier, visit.least_moving) == item(moving.earlier, visit.most_moving + 1)
     if dark | (before == through):
         return 0, 0
     below, above = item(kept.nonzero, before) - least, most - item(kept.nonzero, through - 1)

@@ -3,12 +3,13 @@
 The walk records only the winning run, whose few cells are then tried again. Of tied cells the first
 must win, so the runs are walked singly and in the order of their cells, not in bundles.
 
-For products, forward takes the quicker walk, and backward walks again for the winners. For sums,
-forward notes each winning bundle in an int32 frame, and backward does not walk. That takes half the
-time, but the gradient may go to a tied cell that is not the first, though always to the same one.
+For products, forward takes the quicker walk, in `extremes.py`, and backward walks again here for
+the winners. With `combine="sum"`, forward is here too: it notes each winning bundle in an int32
+frame, and backward does not walk. That takes half the time, but the gradient may go to a tied cell
+that is not the first, though always to the same one.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,19 +21,12 @@ from wirelap.projection.backends.cpu.coincidence import tables
 from wirelap.projection.backends.cpu.coincidence.extremes import find_extremes
 from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order, quickest, rows_of
 from wirelap.projection.backends.cpu.coincidence.tables import read_tile, write_tile
-from wirelap.projection.backends.cpu.coincidence.tasks import Job, each_tile, split_rows
+from wirelap.projection.backends.cpu.coincidence.tasks import Job, Winners, each_tile, split_rows
 from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, store
 from wirelap.projection.backends.cpu.memory import Array, View, flat, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, anywhere, filled, where
 from wirelap.projection.backends.runs import LONGEST, runs_of
 from wirelap.projection.plan import Plan
-
-
-class Winners(NamedTuple):
-    """Two int32 tiles: the other two rows of the winning cell, for each row and column."""
-
-    kept: Array  # until the cells are known, the winning run
-    moving: Array
 
 
 @helper
@@ -84,24 +78,23 @@ def _name_cells(out: Winners, row: int, best: Array, falls: Array, job: Job) -> 
 
 
 @helper
-def _find_runs(job: Job, frame: View) -> tuple[Winners, Winners]:
-    """`find_extremes`, with the winning bundles of `top` and of `bottom` in two `kept` tiles."""
-    high, low = Winners(job.numbers[0], job.numbers[1]), Winners(job.numbers[2], job.numbers[3])
+def _find_runs(job: Job, frame: View) -> None:
+    """`find_extremes`, with the winning bundles in the `kept` tiles of `high` and `low`."""
     for row in job.rows:  # A row's first wins unless it is beaten.
-        for won in (high.kept, low.kept):
+        for won in (job.high.kept, job.low.kept):
             store(won, row * job.lanes, filled(load(won, 0, job.zero), job.order.firsts[row]))
-    find_extremes(job, frame, high.kept, low.kept)
-    return high, low
+    find_extremes(job, frame, job.high.kept, job.low.kept)
 
 
 @helper
-def _find_winners(job: Job, frame: View, falls: Array) -> tuple[Winners, Winners]:
-    """The winners of `mp2` and of `mp3`, in the job's `numbers`. A row with no cells has -1."""
-    (high, low), zero = _find_runs(job, frame), job.zero
+def _find_winners(job: Job, frame: View, falls: Array) -> None:
+    """Put the winners of `mp2` in `high`, and those of `mp3` in `low`; -1 if a row has no cells."""
+    _find_runs(job, frame)
+    high, low, zero = job.high, job.low, job.zero
     for row in job.rows:
         at = row * job.lanes
         if job.order.firsts[row] < 0:
-            for tile in job.numbers:
+            for tile in (high.kept, high.moving, low.kept, low.moving):
                 store(tile, at, filled(load(tile, 0, zero), -1))
             continue
         negative = load(job.first.windows, at, zero) < zero
@@ -109,14 +102,14 @@ def _find_winners(job: Job, frame: View, falls: Array) -> tuple[Winners, Winners
             _name_cells(low if side else high, row, job.bottom if side else job.top, falls, job)
         for top, bottom in ((high.kept, low.kept), (high.moving, low.moving)):
             store(bottom, at, where(negative, load(bottom, at, zero), load(top, at, zero)))
-    return high, low
 
 
 @helper
 def _write_winners(job: Job, frame: View, falls: Array, out: View) -> None:
     _find_winners(job, frame, falls)
+    tiles = job.high.kept, job.high.moving, job.low.kept, job.low.moving
     for i in range(2 if job.adds else 4):
-        write_tile(out, i * job.size, job.numbers[i], job.rows, job)
+        write_tile(out, i * job.size, tiles[i], job.rows, job)
 
 
 def winning_rows(plan: Plan, frame: Tensor, adds: bool) -> Tensor:
@@ -129,8 +122,8 @@ def winning_rows(plan: Plan, frame: Tensor, adds: bool) -> Tensor:
 
 @helper
 def _note_winners(job: Job, frame: View, mp2: View, mp3: View, noted: View) -> None:
-    high, _ = _find_runs(job, frame)
-    write_tile(noted, 0, high.kept, job.rows, job)
+    _find_runs(job, frame)
+    write_tile(noted, 0, job.high.kept, job.rows, job)
     write_tile(mp2, 0, job.top, job.rows, job)
     tables.scale_totals(job)
     write_tile(mp3, 0, job.top, job.rows, job)
@@ -145,7 +138,7 @@ def fill_noting(plan: Plan, frame: Tensor, mp2: View, mp3: View, noted: Tensor) 
 @helper
 def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, grad: View) -> None:
     """Add each element of `grad` to both rows of its winner. Skip zeros, as after a relu."""
-    won, totals, given = Winners(job.numbers[0], job.numbers[1]), job.top, job.bottom
+    won, totals, given = job.high, job.top, job.bottom
     lanes, places, one = job.lanes, on_stack(np.int64, 64), load(given, 0, 1)
     read_tile(job.first.windows, frame, job)
     read_tile(given, grad, job)
@@ -170,7 +163,8 @@ def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, g
 @helper
 def _gradient(job: Job, frame: View, out: View, falls: Array, grads: Any, used: Any) -> None:
     """`used` is the range of the results, 0 for `mp2` and 1 for `mp3`, that have `grads`."""
-    winners, lanes = _find_winners(job, frame, falls), job.lanes
+    _find_winners(job, frame, falls)
+    winners, lanes = (job.high, job.low), job.lanes
     tile, totals, given = job.first.windows, job.top, job.bottom  # The extremes are done with.
     for row in range(job.size):
         store(totals, row * lanes, job.zero)
@@ -201,10 +195,10 @@ def _routed(body: Any, plan: Plan, order: Order, frame: Tensor, *rest: Any) -> T
 
 
 def coincidence_gradient(
-    plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any, combine: str = "prod", runs: Any = None
+    plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any, combine: str, noted: Tensor | None
 ) -> Tensor:
     """The frame's gradient for an amax, given that of one or both results; for sums, also the
-    `runs` that `fill_noting` wrote.
+    bundles that `fill_noting` wrote.
 
     Each tile's gradient goes to its winners while they are in the cache. Composing this from
     `winning_rows` and `route` makes forward and backward 2.6 times as slow on a dense ProtoDUNE
@@ -216,6 +210,6 @@ def coincidence_gradient(
         return _routed(_gradient, plan, plan.derived(in_order), frame, grads, used)
     both = to_mp2 if to_mp3 is None else to_mp3 if to_mp2 is None else to_mp2 + to_mp3
     order = plan.derived(quickest)
-    out = _routed(_sum_gradient, plan, order, frame, flat(runs), flat(both))
+    out = _routed(_sum_gradient, plan, order, frame, flat(noted), flat(both))
     has_cells = torch.from_numpy(order.firsts[:, None] >= 0)
     return out if to_mp3 is None else out.add_(to_mp3.where(has_cells, 0))

@@ -55,8 +55,9 @@ def launch_walk(
     kernel: Any, walk: tuning.Pair, plan: Plan, out: Tensor, *sources: Any, **constants: Any
 ) -> Tensor:
     """Fill `out` by `kernel`. Each source is a frame, and how its table joins its rows."""
-    before, size, after = sources[0][0].shape
-    widest = walk.columns * 4 // sources[0][0].itemsize
+    like, _ = sources[0]
+    before, size, after = like.shape
+    widest = walk.columns * 4 // like.itemsize
     columns = fitted(widest, before * after)
     kinds, tables = tables_of(columns, *sources)
     launch(

@@ -66,9 +66,10 @@ def table_kernel(
 
 def tables_of(columns: int, *sources: tuple[Tensor, str]) -> tuple[Tensor, list[Tensor]]:
     """Each tile's kind, and a table for each (frame, how its consecutive rows are joined)."""
-    before, size, after = sources[0][0].shape
+    like, _ = sources[0]
+    before, size, after = like.shape
     tiles, rows = blocks(before * after, columns), max(1, 1024 // columns)
-    kinds = sources[0][0].new_zeros(tiles, dtype=torch.int32)
+    kinds = like.new_zeros(tiles, dtype=torch.int32)
     tables = []
     for frame, join in sources:
         tables.append(frame.new_empty(tiles, runs.LONGEST * size, columns))

@@ -10,6 +10,8 @@ from hypothesis import settings
 # Two workers share two cores, and a thread that spins while it waits would take one of them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+pytest_plugins = ["tests.backends"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -7,7 +7,6 @@ from torch import nn
 
 import wirelap as wl
 from tests.imaging.test_hits import MAPS
-from tests.projection.conftest import device  # noqa: F401
 
 
 def by_definition(layer, cells, frame):
@@ -44,7 +43,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_equals_its_definition(kind, device):  # noqa: F811
+def test_equals_its_definition(kind, device):
     cells = KINDS[kind]()
     layer, frame = made(cells)
     expected = with_gradients(lambda x: by_definition(layer, cells, x), layer, frame)
@@ -117,7 +116,7 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.parametrize("cells", MAPS[:2])
-def test_pooling(cells, device):  # noqa: F811
+def test_pooling(cells, device):
     coarse = cells.coarsen(3)
     pool, frame = wl.CoarsePool(coarse).to(device), made(cells)[1].float().to(device)
     rows = [frame[:, :, coarse.parents == row] for row in range(len(coarse.planes))]

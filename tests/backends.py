@@ -1,4 +1,7 @@
-"""One suite runs over every backend. Without a GPU, Triton's interpreter runs the CUDA kernels."""
+"""Fixtures that run a test over every backend.
+
+Without a GPU, Triton's interpreter runs the CUDA kernels.
+"""
 
 import os
 from dataclasses import replace
@@ -11,11 +14,11 @@ import torch
 from wirelap.projection import backends
 
 GPU = torch.cuda.is_available()
-if not GPU:
+if not GPU:  # Triton reads this when it is first imported, which torch's compiler may do.
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def quicker_interpreter():
     """It patches `tl` anew for every call of a function, though the launch has done so; and it
     computes overflow checks whose results it reads only in debug mode."""
@@ -38,6 +41,8 @@ def device(request, monkeypatch):
     """Choose a backend, and give the device that it runs on here."""
     if request.param == "cuda" and find_spec("triton") is None:
         pytest.skip("Triton is not installed")
+    if request.param == "cuda":
+        request.getfixturevalue("quicker_interpreter")
     backend = import_module(f"wirelap.projection.backends.{request.param}")
     on_gpu = GPU and request.param == "cuda"
     if not on_gpu:

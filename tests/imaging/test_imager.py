@@ -20,6 +20,7 @@ CELLS = wl.build("toy")
 IMAGER = wl.Imager(CELLS)
 ROWS = len(CELLS.planes)
 W = torch.from_numpy(CELLS.planes == 2)
+EMPTY = wl.Frame(0, np.zeros((ROWS, 8), np.float32), CELLS.channel_ids, np.zeros((ROWS, 8), bool))
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,33 @@ def test_one_lit_cell_gets_its_charge(rebin, cell):
     assert depth == pytest.approx(219.5 * 0.8, abs=0.05)
 
 
+def test_a_frame_late_in_a_long_readout_is_only_shifted(frame):
+    early, late = IMAGER(frame), IMAGER(replace(frame, first_tick=200_000))
+    shifts = (late.points - early.points).norm(dim=1)
+    assert torch.equal(late.electrons, early.electrons) and (shifts - 160_000).abs().max() < 0.1
+
+
+def test_w_rows_that_nearest_cells_skip_keep_their_charge():
+    cells = wl.build("dune-vd-crp", cells="nearest")
+    config = SimulationConfig(ticks=100, tracks=3, steep_fraction=0, dead_fraction=0, seed=2)
+    frame, w = Simulator(cells, config).event(0, "gauss"), cells.planes == 2
+    assert len(np.unique(cells.cells_chans[2])) < 0.7 * w.sum()
+    image, sums = wl.Imager(cells)(frame), torch.from_numpy(frame.rebinned(4).data * 4)
+    assert 0.95 < image.electrons.sum() / sums[w].sum() < 1.0001 and image.explained[2] > 0.95
+    imaged = image.active.scatter(image.electrons)
+    torch.testing.assert_close(image.residual + imaged, sums, atol=0.1, rtol=1e-5)
+
+
+def test_torchs_default_dtype_changes_nothing(frame):
+    holed = replace(frame, dead=frame.dead | (np.arange(ROWS) % 40 < 4)[:, None])
+    expected = IMAGER(holed)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert near(expected, IMAGER(holed)) < 0.1
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_charge_lies_on_the_tracks_and_not_on_their_ghosts():
     simulator = Simulator(CELLS, SimulationConfig(ticks=300, tracks=8, steep_fraction=0, seed=4))
     frame, truth = simulator.event(0, "gauss"), simulator.truth(0, 4)
@@ -89,7 +117,9 @@ def test_a_track_crosses_dead_channels_whatever_they_hold(plane, tmp_path):
     frame.dead[rows], frame.data[rows] = True, np.nan
     assert benchmark.score(image := IMAGER(frame), *deposits) < 10
     configured = wl.Imager(replace(CELLS, dead=frame.dead[:, 0]))
-    assert same(configured(torch.from_numpy(frame.data)), image)
+    for value in (0, 500):
+        frame.data[rows] = value
+        assert same(configured(torch.from_numpy(frame.data)), image)
 
 
 @pytest.mark.parametrize("plane", range(2))
@@ -211,6 +241,9 @@ def test_a_frame_too_busy_for_memory_is_refused(frame, monkeypatch):
         (lambda: wl.Imager(CELLS, t0=np.nan), "t0 must be a finite"),
         (lambda: IMAGER(torch.zeros(40, ROWS)), r"\(252 channels, ticks\)"),
         (lambda: IMAGER(torch.zeros(ROWS, 4, dtype=torch.bool)), "must hold electrons"),
+        (lambda: IMAGER(torch.zeros(ROWS, 4, dtype=torch.cfloat)), "must hold electrons"),
+        (lambda: IMAGER(replace(EMPTY, data=np.ones((ROWS, 99)))), r"`dead`.*\(252, 99\)"),
+        (lambda: IMAGER(replace(EMPTY, tick=0)), "`tick` be above 0"),
         (lambda: IMAGER("frames.h5"), "must be a Frame or an array"),
         (lambda: IMAGER(Simulator(CELLS, SimulationConfig(ticks=8)).event()), "give one"),
         (lambda: IMAGER(wl.Frame(0, *np.zeros((1, 1, 4)), [999], np.zeros((1, 4), bool))), "none"),

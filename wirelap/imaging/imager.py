@@ -115,6 +115,11 @@ class Imager(nn.Module):
         """The frame's (C, T) values, and the frame on the map's rows, for its times and mask."""
         ids, given = self._channel_ids, frame
         if isinstance(frame, Frame):
+            if frame.dead.shape != frame.data.shape[-2:] or not frame.tick > 0:
+                raise InputError(
+                    f"a frame's `dead` must have its values' shape, {frame.data.shape[-2:]}, "
+                    f"and its `tick` be above 0; they are {frame.dead.shape} and {frame.tick:g}"
+                )
             frame = frame.on_rows(ids)
             if len(frame.absent) == len(ids) and frame is not given:
                 raise InputError(f"{given!r} has none of the map's channels")
@@ -128,7 +133,12 @@ class Imager(nn.Module):
                     f"frame must be a Frame or an array of electrons, not {given!r:.80}"
                 )
             given = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
-        if given.ndim != 2 or len(given) != len(ids) or given.dtype == torch.bool:
+        if (
+            given.ndim != 2
+            or len(given) != len(ids)
+            or given.dtype == torch.bool
+            or given.is_complex()
+        ):
             raise InputError(
                 f"frame must hold electrons, as ({len(ids)} channels, ticks), "
                 f"not {given.dtype} {tuple(given.shape)}"
@@ -180,7 +190,7 @@ class Imager(nn.Module):
         keys, electrons = map(torch.cat, zip(*found, strict=True))
         cells = self.projector.n_cells
         active = ActiveCells.of_pairs(self.projector, keys % cells, keys // cells, columns)
-        points = active.points(self.drift_speed, few.drift_times - self.t0)
+        points = active.drifted(self.drift_speed * (few.drift_times - self.t0))
         shares = (totals[1] / totals[0]).nan_to_num_(1.0).clamp_(max=1)
         return Image(points, electrons, active, residual, totals[0], shares)
 
@@ -199,7 +209,9 @@ class Imager(nn.Module):
         dead[rows, : mask.shape[1]] = mask
         dead[np.r_[self._dead, True], : mask.shape[1]] = True
         window = Window(charge, torch.from_numpy(dead).to(data.device), gaps)
-        charge.view(-1).index_fill_(0, chosen(window.dead).long(), 0)
+        places = chosen(window.dead).long()
+        charge.view(-1).index_fill_(0, places, 0)
+        gaps.view(-1).index_fill_(0, places, True)
 
         if not charge.amax() <= _MOST_ELECTRONS:
             row, column = (~(charge <= _MOST_ELECTRONS)).nonzero()[0].tolist()
@@ -226,9 +238,7 @@ class Imager(nn.Module):
         totals = torch.stack(
             [_by_plane(on_rows, grids.cells.planes), _by_plane(explained, pixels.planes)]
         )
-        charge.view(-1).index_fill_(0, dead, 0).index_copy_(
-            0, pixels.places.long(), measured - solved.sums
-        )
+        charge.view(-1).index_fill_(0, dead, 0).index_add_(0, pixels.places, -solved.sums)
 
         pairs = pairs.subset(chosen(pick(inside, pairs.w)))
         keys = (pairs.slice.long() + first) * self.projector.n_cells + pick(grids.order, pairs.cell)
@@ -243,7 +253,8 @@ def _refuse_noise(charge: Tensor, planes: Tensor) -> None:
     if share > _MOST_LIT or on_w > _MOST_LIT_ON_W:
         raise InputError(
             f"{share:.0%} of the frame holds charge, so it is mostly noise. Use signal-processed "
-            'frames (the tag "gauss"), or a threshold above the noise'
+            'frames (the tag "gauss"), a threshold above the noise, or a smaller rebin. To image '
+            "it as it is, give --no-check or check=False"
         )
 
 

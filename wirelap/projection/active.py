@@ -211,8 +211,6 @@ class ActiveCells:
         `tick_times`, (T,), is how long the charge seen at each tick had drifted, and `drift_speed`
         is in mm for each unit of that time. For a `Frame`: `points(1.6, frame.drift_times)`.
         """
-        if self._positions is None:
-            raise InputError("points need a Projector made from a CellMap, not from cells_chans")
         times = np.asarray(tick_times.tolist() if isinstance(tick_times, Tensor) else tick_times)
         if times.shape != (self._ticks,):
             raise InputError(
@@ -226,7 +224,13 @@ class ActiveCells:
                 f"{self._ticks} ticks, so their units must differ. With a speed in mm/µs, pass "
                 "frame.drift_times, which is in µs; frame.tick_times is in ns"
             )
+        return self.drifted(drifted)
+
+    def drifted(self, mm: NDArray[np.float64]) -> Tensor:
+        """`points` for each tick's drift in mm, however long: `Imager` knows its own units."""
+        if self._positions is None:
+            raise InputError("points need a Projector made from a CellMap, not from cells_chans")
         centers, face, drift, _ = self._positions
         cell, tick = self.cell.cpu().numpy(), self.tick.cpu().numpy()
-        points = centers[cell] + drift[face[cell]] * drifted[tick, None]
+        points = centers[cell] + drift[face[cell]] * mm[tick, None]
         return torch.from_numpy(points.astype(np.float32)).to(self.cell.device)

@@ -76,7 +76,7 @@ class Solver:
             if self.keep_ghosts:
                 lit = event.projector.active(torch.from_numpy(hits).to(event.device))
                 ghosts = lit[image.active.find(lit.cell, lit.tick) < 0]
-                points = ghosts.points(self.drift_speed, frame.drift_times - self.t0)
+                points = ghosts.drifted(self.drift_speed * (frame.drift_times - self.t0))
                 found.append((ghosts, points, points.new_zeros(len(points))))
         columns = zip(*((pairs.cell, pairs.tick, *rest) for pairs, *rest in found), strict=True)
         cell, column, xyz, electrons = (torch.cat(parts).cpu().numpy() for parts in columns)

@@ -58,7 +58,7 @@ def _lines(window: Window, paths: Tensor, hits: Tensor, slopes: Tensor) -> tuple
     miss, best = misses.min(1, keepdim=True)
     line = places(slice(near + 1, far + 1), slopes[best])
     other = charge[line[:, -1:]]
-    along = torch.arange(1, far - near, device=own.device) / (far - near)
+    along = torch.arange(1, far - near, dtype=own.dtype, device=own.device) / (far - near)
     matches = (miss < _MISMATCH) & (other > 0)
     return line[:, :-1].flatten(), ((own + (other - own) * along) * matches).flatten()
 

@@ -61,6 +61,7 @@ class Grids(Tables):
     starts: Tensor  # (blocks + 1,) the first cell of each block
     pitches: Tensor  # (C + 1,) mm
     crossings: Tensor  # (3, blocks): a line's three slopes, times these, sum to zero
+    skipped: Tensor  # the W rows without a cell, between two that have some
 
     def __init__(self, cells: CellMap) -> None:
         super().__init__()
@@ -98,7 +99,11 @@ class Grids(Tables):
         block_rows, block_areas = parents[rows[:, starts]], np.add.reduceat(areas, starts)
         self.blocks = Grid(block_rows, block_areas, lattice(first, merged), planes, groups)
         self.finder = Projector.from_cells_chans(block_rows, len(planes))
+        # Where U and V cross further apart than the W wires lie, `nearest` cells skip W rows.
+        used = np.bincount(rows[2], minlength=len(parents) + 1) > 0
+        between = used[self.cells.beside.numpy()].all(axis=0) & (cells.definition == "nearest")
         self.keep(
+            skipped=np.flatnonzero(between & ~used),
             parents=np.r_[parents, len(planes)],
             order=order,
             starts=np.r_[starts, len(order)],

@@ -78,6 +78,16 @@ class Scales(NamedTuple):
         return cls(mm, time, *counts[1:])
 
 
+def _on_used_rows(grids: Grids, window: Window) -> Window:
+    """The window, with the charge of each W row that has no cell shared by its neighbours."""
+    if not len(grids.skipped):
+        return window
+    charge, halves = window.charge.clone(), window.charge[grids.skipped] / 2
+    for rows in grids.cells.beside:
+        charge[rows[grids.skipped]] += halves
+    return window._replace(charge=charge)
+
+
 def _split(grids: Grids, window: Window, merged: Window, blocks: Pairs, scales: Scales) -> Pairs:
     """The pairs of the blocks' cells and slices that have hits."""
     count, length = len(grids.blocks.areas), scales.merged
@@ -132,6 +142,7 @@ def solve_window(grids: Grids, window: Window, scales: Scales) -> Balance:
     solved.solve()
     solved.prune(_KEPT_BLOCKS, _ALONE)
 
+    window = _on_used_rows(grids, window)
     pairs = _split(grids, window, merged, extended(grids, merged, slopes, solved), scales)
     settings = _FINE._replace(
         noise=_FINE.noise * min(scales.mm / _SLICE, 1),

@@ -3,10 +3,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
+from wirelap.projection.cellwise import tape
 
 INDEX = oracle.random_index()
 
@@ -88,6 +91,45 @@ def test_backward_keeps_nothing_of_the_cells_size():
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         out = projector().cellwise(lambda u, v, w: (u * v * w).exp(), frame, "amax", block=16)
     assert 0 < sum(ref().nbytes for ref in saved if ref() is not None) < 3 * out.nbytes
+
+
+@pytest.mark.parametrize("block", [32, None])
+def test_a_first_call_inside_a_checkpoint_which_frees_the_frame(block, any_size):
+    tape._known.cache_clear()
+    memory, x = [], torch.rand(23, 4, requires_grad=True)
+
+    def layer(x):
+        frame = x.sin()
+        memory.append(StorageWeakRef(frame.untyped_storage()))
+        return projector().cellwise(torch.addcmul, frame, "amax", block=block)
+
+    out = checkpoint(layer, x, use_reentrant=False)
+    assert memory[0].expired()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, layer(x))))
+
+
+def test_a_16_bit_parameter_adds_up_all_the_blocks():
+    gain = torch.ones((), dtype=torch.bfloat16, requires_grad=True)
+    frame, weights = torch.ones(23, 1, dtype=torch.bfloat16), torch.ones(150)
+    weights[0] = 1024  # to which 1 cannot be added
+    projector().cellwise(lambda u, v, w: gain * u, frame, weights=weights, block=2).sum().backward()
+    assert gain.grad.item() == pytest.approx(3 * (1024 + 149), rel=0.01)
+
+
+def test_a_sparse_embedding_gets_a_sparse_gradient():
+    table, frame, kinds = nn.Embedding(9, 4, sparse=True), torch.rand(23, 4), torch.arange(150) % 7
+    ours = projector().cellwise(lambda u, v, w, k: u * table(k), frame, "sum", kinds, block=32)
+    plain = oracle.scatter(INDEX, 23, frame[INDEX[0]] * table(kinds))
+    actual, expected = (torch.autograd.grad(y.sum(), table.weight)[0] for y in (ours, plain))
+    torch.testing.assert_close(actual.coalesce(), expected.coalesce())
+
+
+def test_training_on_what_was_made_in_inference_mode():
+    with torch.inference_mode():
+        frame, areas = torch.rand(23, 4), torch.rand(150, 1)
+    gain = torch.ones((), requires_grad=True)
+    out = projector().cellwise(lambda u, v, w, a: gain * (u + a), frame, "amax", areas).sum()
+    torch.testing.assert_close(torch.autograd.grad(out, gain)[0], out)
 
 
 def test_a_function_that_drops_cells_is_refused():

@@ -11,10 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
 from tests.projection import oracle
-from wirelap.projection.cellwise import NotFusedWarning, fusing
+from wirelap.projection.cellwise import NotFusedWarning, fusing, tape
 from wirelap.projection.cellwise.fusing import rules
 from wirelap.projection.cellwise.recording import Recording
-from wirelap.projection.cellwise.tape import Remembered
 
 INDEX = oracle.random_index()
 
@@ -79,8 +78,10 @@ def compare(fn, frame, parameters=(), features=None, dim=-2, reduce="sum", toler
 
 
 def left_to_torch(reason, fn, *args, **options):
-    with pytest.warns(NotFusedWarning, match=reason):
-        return not compare(fn, *args, **options)
+    with pytest.warns(NotFusedWarning, match=reason) as caught:
+        fused = compare(fn, *args, **options)
+    assert caught.pop(NotFusedWarning).filename == __file__
+    return not fused
 
 
 def doubles(*shape):
@@ -387,7 +388,9 @@ def test_a_layer_shared_by_the_planes_with_an_unused_output():
 
 
 def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
-    monkeypatch.setattr(fusing, "_translations", known := Remembered())
+    made, translated = [], fusing.translated
+    monkeypatch.setattr(fusing, "translated", lambda *args: made.append(1) or translated(*args))
+    tape._known.cache_clear()
     table, other = doubles(4), doubles(4)
     for gain, shift, scale, count in [
         (table[0], table[1], 2.0, 1),
@@ -397,7 +400,7 @@ def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
         (table[0], table[1], 2.001, 4),
     ]:
         assert compare(lambda u, v, w: (u * gain + shift) * scale, doubles(23, 5))  # noqa: B023
-        assert len(known._values) == count
+        assert len(made) == count
 
 
 def test_new_running_statistics_are_used_with_the_same_translation(monkeypatch):

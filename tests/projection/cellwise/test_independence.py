@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 
 import wirelap as wl
 from tests.projection.cellwise.test_blocks import Network, projector
-from wirelap.projection.cellwise import eager, tape
+from wirelap.projection.cellwise import tape
 
 
 def silent(middle):
@@ -54,8 +54,8 @@ FRAMES = {
 
 
 @pytest.fixture(autouse=True)
-def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(eager, "_repeatable", tape.Remembered())
+def nothing_remembered():
+    tape._known.cache_clear()
     torch.manual_seed(0)
 
 
@@ -155,6 +155,20 @@ def test_independent_cells_are_allowed(name, dtype):
     fn = fn.to(dtype) if isinstance(fn, nn.Module) else fn
     out = projector().cellwise(fn, frame, block=64)
     assert torch.autograd.grad(out.sum(), frame)[0].any()
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_function_of_certain_values_only_is_tried_on_the_frames_own(portable):
+    def fn(u, v, w):
+        return torch.distributions.Bernoulli(logits=v - w, validate_args=True).log_prob(u)
+
+    proj, hits = projector(), (torch.rand(23, 4) < 0.5).float()
+    proj = wl.portable(proj) if portable else proj
+    torch.testing.assert_close(proj.cellwise(fn, hits), proj.scatter(fn(*proj.gather(hits))))
+    with pytest.raises(wl.InputError, match="must treat each cell on its own"):
+        proj.cellwise(lambda u, v, w: fn(u, v, w) / u.numel(), hits)
+    with pytest.raises(ValueError, match="support"):
+        proj.cellwise(fn, hits / 2)
 
 
 def test_a_closure_over_all_the_cells_is_told_what_to_change():

@@ -122,6 +122,49 @@ def tensor_kept_on_ctx(way, x):
     return way(lambda u, v, w: Untidy.apply(u * v) * w, x).sum(), []
 
 
+class InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = np.cos(x.detach().numpy())
+        return torch.from_numpy(np.sin(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * torch.from_numpy(ctx.slope)
+
+
+@program
+def array_kept_on_ctx(way, x):
+    return way(lambda u, v, w: InNumpy.apply(u) * v * w, x).sum(), []
+
+
+class InLists(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos().tolist()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * grad.new_tensor(ctx.slope)
+
+
+@program
+def list_kept_on_ctx(way, x):
+    return way(lambda u, v, w: InLists.apply(u * v) * w, x).sum(), []
+
+
+@program
+def inner_cellwise(way, x):
+    index, gain = INDEX[:, :20] % 9, number(0.7)
+    ticks = wl.Projector.from_cells_chans(index, 9, -1)
+
+    def fn(u, v, w):
+        return ticks.cellwise(lambda a, b, c: (gain * a * b).tanh() + c, u * v, block=8) * w
+
+    return way(fn, x).sum(), [gain]
+
+
 @program
 def tensor_kept_by_a_hook(way, x):
     def fn(u, v, w):
@@ -277,6 +320,11 @@ def test_a_tensor_that_escapes_has_no_silent_gradient():
         kept[-1].sum().backward()
 
 
+@torch.library.custom_op("wirelap_tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.detach().numpy() ** 3)
+
+
 def test_blocks_share_their_recording_and_nothing_outlives_the_graph(monkeypatch):
     alive = weakref.WeakSet()
     start = recording.Recording.__init__
@@ -287,7 +335,7 @@ def test_blocks_share_their_recording_and_nothing_outlives_the_graph(monkeypatch
 
     def fn(u, v, w):
         return functional.dropout(layer(u) * torch.tensor(2.0)).tanh() * Product.apply(
-            v.sum(1, True), w
+            v.sum(1, True), cube(w.detach())
         )
 
     gc.disable()

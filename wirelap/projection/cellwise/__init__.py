@@ -8,6 +8,7 @@ what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from wirelap.projection.cellwise import eager, traced
 from wirelap.projection.cellwise.eager import NotFusedWarning
 from wirelap.projection.cellwise.independence import check_independence, check_modules
 from wirelap.projection.cellwise.job import Job, Outcome
+from wirelap.projection.cellwise.tape import TAPING
 from wirelap.projection.ops.scatter import finished
 from wirelap.projection.plan import Entries
 
@@ -49,8 +51,10 @@ def _with_values(job: Job) -> Outcome:
     frame = job.frame
     if not (job.entries.cells and frame.numel()) or frame.is_meta or torch_private.capturing():
         return traced.run(job)
+    if TAPING.get():  # within another cellwise, whose block bounds the memory
+        return traced.run(replace(job, block=job.entries.cells))
     if job.entries.portable or torch_private.transformed() or not torch_private.ordinary([frame]):
-        check_independence(job)
+        job.tried(check_independence)
         return traced.run(job)
     return eager.run(job)
 

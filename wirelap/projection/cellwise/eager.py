@@ -8,23 +8,24 @@
 """
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from wirelap.projection.arguments import Layout
 from wirelap.projection.backends import backend_for
-from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.backends.steps import Unfusable
 from wirelap.projection.cellwise import blocks, replay, traced
 from wirelap.projection.cellwise.independence import check_independence, differ, precision_of
 from wirelap.projection.cellwise.job import Job, Outcome
 from wirelap.projection.cellwise.recording import Recorded, Recording, Unrepeatable
-from wirelap.projection.cellwise.tape import Remembered, rerun, tensors_at
+from wirelap.projection.cellwise.tape import once, rerun, tensors_at
+from wirelap.projection.torch_private import compiler_loaded
 
-# By function and tape, for those that treat cells independently: whether the tape repeats them.
-_repeatable: Remembered[bool] = Remembered()
 _warned: set[str] = set()
 
 
@@ -34,7 +35,8 @@ class NotFusedWarning(UserWarning):
 
 def _warn_once(message: str) -> None:
     if message not in _warned:
-        warnings.warn(message, NotFusedWarning, stacklevel=7)  # the caller of `cellwise`
+        caller = 7 + compiler_loaded()  # of `cellwise`; `torch.compiler.disable` adds a call
+        warnings.warn(message, NotFusedWarning, stacklevel=caller)
         _warned.add(message)
 
 
@@ -54,8 +56,9 @@ def _probed(job: Job, examples: list[Tensor]) -> Recording:
         raise
 
 
-def _repeats(probe: Recording, examples: list[Tensor]) -> bool:
-    """Whether the tape gives the same again. It misses what is done through NumPy or pointers."""
+def _repeats(job: Job, probe: Recording, examples: list[Tensor]) -> bool:
+    """Check `fn`, and tell whether its tape gives the same again. It misses NumPy and pointers."""
+    check_independence(job)
     if not probe.differentiable:
         return True
     tape = probe.tape
@@ -70,52 +73,50 @@ def _repeats(probe: Recording, examples: list[Tensor]) -> bool:
     return not any(differ((a * 1.0).real, (b * 1.0).real, precision) for a, b in pairs)
 
 
-def _prepared(job: Job) -> Any:
-    """Check `fn`, and return it fused; or None if torch is to run it."""
+def _prepared(job: Job) -> tuple[Any, str]:
+    """Check `fn`, and return it `Fused`; or else `Recorded`, with the reason if it was large."""
     examples = job.examples(2)
     probe = _probed(job, examples)
+    recorded = Recorded(job.fn, job.wanted, shares=not probe.tape.seen_by_numpy)
     try:
-        key = getattr(job.fn, "__code__", type(job.fn)), job.dim, probe.key
-        if (repeatable := _repeatable.get(key)) is None:
-            check_independence(job)
-            repeatable = _repeatable.put(key, _repeats(probe, examples))
-        if not repeatable:
+        identity = getattr(job.fn, "__code__", type(job.fn))
+        if not once((identity, job.dim, probe.key), lambda: _repeats(job, probe, examples)):
             raise Unrepeatable("it computes through NumPy or pointers, not with torch's operators")
         if job.block or not _large(job) or backend_for(job.frame.device).run_steps is None:
-            return None
+            return recorded, ""
         from wirelap.projection.cellwise.fusing import fuse  # which is slow to import
 
-        fused = fuse(probe, examples, job.dim, key[0])
+        fused = fuse(probe, examples, job.dim, identity)
+    except Unfusable as reason:
+        return recorded, str(reason)
     finally:
         # `fn` may have cached what it computed from its parameters, with this graph behind it.
         varying = probe.release(keep_copies=True)
-    require(all(storage.expired() for storage in varying), "it keeps a tensor")
-    return fused
+    return (fused, "") if all(x.expired() for x in varying) else (recorded, "it keeps a tensor")
 
 
 def run(job: Job) -> Outcome:
     """Reduce all the cells, in the fastest way that gives `fn`'s own result and gradient."""
     tracked, cells = torch.is_grad_enabled(), job.entries.cells
+    # A checkpoint around the call must not see the trials, which differ when it calls again.
+    hidden = saved_tensors_hooks(Tensor.detach, Tensor.detach) if tracked else nullcontext()
     try:
-        try:
-            # In inference mode, a tape would show other operators.
-            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-                fused = _prepared(job)
-        except Unfusable as reason:
-            fused = None
+        # In inference mode, a tape would show other operators.
+        with torch.inference_mode(False), torch.set_grad_enabled(tracked), hidden:
+            fn, obstacle = job.tried(_prepared)
+        if not isinstance(fn, Recorded):
+            frame = fn.source.arranged(job.layout.unfold(job.frame))
+            layout = Layout(frame.shape[:2], frame.shape[3:])
+            block = blocks.fused_length(cells, fn.per_cell, frame.is_cpu)
+            job = replace(job, layout=layout, frame=layout.fold(frame), block=block)
+            return replay.run(job, fn, replay.FUSED_TRIM)
+        if obstacle:
             _warn_once(
                 f"cellwise leaves its function to torch, which is 5 to 35 times slower than a "
-                f"fused kernel, because {reason}. Pass block= if that is intended."
+                f"fused kernel, because {obstacle}. Pass block= if that is intended."
             )
-        if fused is not None:
-            frame = fused.source.arranged(job.layout.unfold(job.frame))
-            layout = Layout(frame.shape[:2], frame.shape[3:])
-            block = blocks.fused_length(cells, fused.per_cell, frame.is_cpu)
-            job = replace(job, layout=layout, frame=layout.fold(frame), block=block)
-            return replay.run(job, fused, replay.FUSED_TRIM)
         elements = blocks.CPU_BLOCK if job.frame.is_cpu else blocks.LARGE_BLOCK
         block = job.block or blocks.block_length(cells, job.per_cell, elements)
-        fn = Recorded(job.fn, job.wanted)
         outcome = replay.run(replace(job, block=block), fn, replay.TRIM)
         del fn.fn  # The graph must not keep its closure, which may keep the graph.
         return outcome

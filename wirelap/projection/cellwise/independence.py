@@ -6,12 +6,10 @@ tape of operators, so a training loop pays for it in its first step only.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from wirelap.errors import InputError
 from wirelap.projection import torch_private
@@ -86,14 +84,10 @@ def precision_of(tape: Tape, device: torch.device) -> float:
 
 def _called(job: Job, examples: Sequence[Tensor]) -> tuple[list[Tensor], Tape]:
     """The results, as (before, cells, after)."""
-    # A checkpoint around cellwise must not see these calls, which it would not see a second time.
-    hidden = torch.is_grad_enabled() and not torch_private.transformed()
-    tape = _Steady()
-    with saved_tensors_hooks(Tensor.detach, Tensor.detach) if hidden else nullcontext():
-        with tape.rolling():
-            values = job.fn(*(x.clone() for x in examples))
-        cells = examples[0].shape[job.dim]
-        sources, _ = job.sources(job.entries.of_cells(0, cells), values)
+    tape, cells = _Steady(), examples[0].shape[job.dim]
+    with tape.rolling():
+        values = job.fn(*(x.clone() for x in examples))
+    sources, _ = job.sources(job.entries.of_cells(0, cells), values)
     return [source.values.detach() for source in sources], tape
 
 

@@ -5,12 +5,13 @@ That work is always the same: gather the three planes, call a function, and scat
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from wirelap.errors import InputError
 from wirelap.projection import arguments, torch_private
 from wirelap.projection.arguments import Layout, Values
 from wirelap.projection.backends import accumulator
@@ -20,6 +21,7 @@ from wirelap.projection.plan import Entries
 
 # A reduction of all the cells, and a tensor with no elements that shows `fn`'s type and axes.
 Outcome = tuple[Partial, Tensor]
+Value = TypeVar("Value")
 
 
 class _HollowScatter(linear.Scatter):
@@ -61,6 +63,7 @@ class Job:
     mask: Tensor | None
     reduce: str
     block: int | None
+    made_up: bool = True  # whether `examples` invents its cells
 
     @property
     def per_cell(self) -> int:
@@ -78,21 +81,33 @@ class Job:
         """Whether backward can do without the values of `fn` and of the scatter."""
         return self.reduce in ("sum", "mean") and not torch_private.tracked(self.weights)
 
-    def examples(self, cells: int) -> list[Tensor]:
-        """Arguments on which to try `fn`: made-up cells, each unlike the others.
+    def tried(self, trial: Callable[["Job"], Value]) -> Value:
+        """Try `fn` on made-up cells or, if it takes only certain values, on the frame's own."""
+        try:
+            return trial(self)
+        except (ValueError, RuntimeError, IndexError, AssertionError) as error:
+            if isinstance(error, InputError):
+                raise
+        return trial(replace(self, made_up=False))
 
-        They stay within the range of each of the frame's ticks, where `fn` is surely defined. The
-        frame's own cells would not do, since most of them are zero.
+    def examples(self, cells: int) -> list[Tensor]:
+        """Arguments on which to try `fn`.
+
+        Made-up cells are each unlike the others, and stay within the range of each of the frame's
+        ticks. The frame's own cells show less, since most of them are zero.
         """
-        frame = self.frame.detach()
-        low, high = (x.nan_to_num(0, 0, 0) for x in (frame.amin(1, True), frame.amax(1, True)))
-        low, high = low * (low != high), high + ((low == 0) & (high == 0))
-        reach = (torch.arange(cells, device=frame.device)[:, None] * 0.618 + 0.05) % 1
-        shares = irregular(high.expand(3, -1, cells, -1)).abs() * reach
-        planes = (high * (1 - shares) + low * shares).to(self.dtype)
-        found = [self.layout.unfold(plane).clone() for plane in planes]
+        frame, numbers = self.frame.detach(), torch.arange(cells, device=self.frame.device)
+        spread = numbers * self.entries.cells // cells
+        if self.made_up:
+            low, high = (x.nan_to_num(0, 0, 0) for x in (frame.amin(1, True), frame.amax(1, True)))
+            low, high = low * (low != high), high + ((low == 0) & (high == 0))
+            reach = (numbers[:, None] * 0.618 + 0.05) % 1
+            shares = irregular(high.expand(3, -1, cells, -1)).abs() * reach
+            planes = high * (1 - shares) + low * shares
+        else:
+            planes = frame[:, self.entries.rows.int()[:, spread]].transpose(0, 1).contiguous()
+        found = [self.layout.unfold(plane).clone() for plane in planes.to(self.dtype)]
         if self.features is not None:
-            spread = torch.arange(cells, device=frame.device) * self.entries.cells // cells
             found.append(self.features.detach()[spread])
         if torch_private.transformed():
             return found

@@ -236,11 +236,14 @@ class _Repeat(torch.autograd.Function):
 
 
 class Recorded:
-    """Calls `fn` once on each block of cells, and can then stand in for it on any of them."""
+    """Calls `fn` once on each block of cells, and can then stand in for it on any of them.
 
-    def __init__(self, fn: Callable[..., Values], wanted: Sequence[bool]) -> None:
+    Without `shares`, each block has a recording of its own.
+    """
+
+    def __init__(self, fn: Callable[..., Values], wanted: Sequence[bool], shares: bool) -> None:
         self.fn: Any = fn
-        self._wanted, self._tracked = wanted, torch.is_grad_enabled()
+        self._wanted, self._shares, self._tracked = wanted, shares, torch.is_grad_enabled()
         self.parameters: dict[Tensor, Tensor] = {}
         self._blocks: list[Block] = []
         self._shared: dict[object, Recording] = {}
@@ -258,10 +261,12 @@ class Recorded:
         if (recording := vars(self).pop("_latest", None)) is None:
             return
         outside = self._outside(recording.tape)
-        key = recording.key, tuple(map(id, recording.parameters))
+        on_ctx = tree_leaves([vars(node) for node in recording.nodes if hasattr(node, "__dict__")])
+        numbers = tuple(x for x in on_ctx if isinstance(x, int | float))
+        key = recording.key, tuple(map(id, recording.parameters)), numbers
         draws, given = recording.tape.draws, planes_given(recording.values)
-        # A graph that holds on to one block's tensors cannot serve another block.
-        if all([storage.expired() for storage in recording.release()]):
+        # A graph that holds on to one block's values cannot serve another block.
+        if all([storage.expired() for storage in recording.release()]) and self._shares:
             recording = self._shared.setdefault(key, recording)
         for tensor in recording.parameters:
             if tensor not in self.parameters:

@@ -109,11 +109,14 @@ def _backward(job: Job, fn: StandIn, trim: int, owners: Tensor | None, grad: Ten
     """The gradients of the frame, the features, the weights and each parameter."""
     assert job.block is not None
     inputs = job.frame, job.features, job.weights
+    # A sum of many blocks would stall in 16 bits. Autograd rounds the total to the tensor's type.
     totals: list[Any] = [
-        torch.zeros_like(x) if x is not None and x.requires_grad else None
+        torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        if x is not None and x.requires_grad
+        else None
         for x in (*inputs, *fn.parameters.values())
     ]
-    wanted = [i for i, total in enumerate(totals) if total is not None]
+    wanted, sparse = [i for i, total in enumerate(totals) if total is not None], {}
     pieces, targets = (pieces_of(x[1], x[2], job.block) for x in (inputs, totals))
     for number, rows, run in _blocks(job, trim):
         own: list[Any] = [
@@ -139,33 +142,43 @@ def _backward(job: Job, fn: StandIn, trim: int, owners: Tensor | None, grad: Ten
                 _add_rows(totals[0], rows, part)
             elif part is not None:
                 sums[i].add_(part)
-    return totals
+                sparse[i] = part.sparse_dim()  # as an embedding may ask for
+    return [x.to_sparse(sparse[i]) if sparse.get(i) else x for i, x in enumerate(totals)]
 
 
 class _Attach(torch.autograd.Function):
     """Gives a finished result its place in the graph."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, backward: Any, value: Tensor, *inputs: Any) -> Tensor:
-        ctx.job, ctx.run = job, backward
-        ctx.save_for_backward(*inputs[:3], job.mask)  # so that changing one in place is an error
-        return value.detach()
+    def forward(ctx: Any, job: Job, trim: int, total: Partial, *inputs: Any) -> Tensor:
+        # Only autograd holds the tensors: it sees a change in place, and a checkpoint frees them.
+        owners = total.tally if job.reduce in ("amax", "amin") else None
+        saved = *inputs[:3], job.mask, owners
+        ctx.save_for_backward(
+            *(x if x is None or not x.is_inference() else x.clone() for x in saved)
+        )
+        ctx.trim, ctx.job = trim, _holding(job, [None] * 4)
+        return total.value.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("for second derivatives of cellwise, use torch.func")
-        frame, features, weights, mask = ctx.saved_tensors
-        job = replace(ctx.job, frame=frame, features=features, weights=weights, mask=mask)
-        return None, None, None, *ctx.run(job, grad=grad)
+        *tensors, owners = ctx.saved_tensors
+        job = _holding(ctx.job, tensors)
+        return None, None, None, *_backward(job, ctx.job.fn, ctx.trim, owners, grad)
+
+
+def _holding(job: Job, tensors: list[Any]) -> Job:
+    frame, features, weights, mask = tensors
+    return replace(job, frame=frame, features=features, weights=weights, mask=mask)
 
 
 def run(job: Job, fn: StandIn, trim: int) -> Outcome:
     """Reduce all the cells, in blocks of `job.block`, with `fn` in place of `job.fn`."""
     with torch.no_grad():
-        (value, tally), example = _forward(job, fn, trim)
-    owners = tally if job.reduce in ("amax", "amin") else None
-    backward = partial(_backward, fn=fn, trim=trim, owners=owners)
-    inputs = job.frame, job.features, job.weights, *fn.parameters
-    job = replace(job, fn=fn)
-    return Partial(_Attach.apply(job, backward, value, *inputs), tally), example
+        total, example = _forward(job, fn, trim)
+    if torch.is_grad_enabled():
+        inputs = job.frame, job.features, job.weights, *fn.parameters
+        total = Partial(_Attach.apply(replace(job, fn=fn), trim, total, *inputs), total.tally)
+    return total, example

@@ -8,14 +8,17 @@ through the same operators have equal tapes, and `rerun` repeats a tape on other
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import lru_cache
 from math import nan
 from threading import RLock
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from wirelap.errors import InputError
+from wirelap.projection.backends.steps import Unfusable, require
 from wirelap.projection.torch_private import (
     OperatorMode,
     compiler_loaded,
@@ -26,24 +29,29 @@ from wirelap.projection.torch_private import (
 
 # Taping sets flags of torch's that all threads share.
 _ONE_AT_A_TIME = RLock()
+# Whether this thread is within a function that is being taped.
+TAPING = ContextVar("taping", default=False)
 
 # The storages of a tape, by number.
 Memory = dict[int, UntypedStorage]
 Value = TypeVar("Value")
 
 
-class Remembered(Generic[Value]):
-    """What was worked out about the latest tapes, by their keys."""
+@lru_cache(maxsize=192)
+def _known(key: object) -> list[Any]:
+    return []
 
-    def __init__(self) -> None:
-        self._values: dict[object, Value] = {}
-        self.get = self._values.get
 
-    def put(self, key: object, value: Value) -> Value:
-        with _ONE_AT_A_TIME:
-            if len(self._values) >= 64:
-                del self._values[next(iter(self._values))]
-            return self._values.setdefault(key, value)
+def once(key: object, work: Callable[[], Value]) -> Value:
+    """What `work` returned for this key, among the latest keys; or the `Unfusable` it raised."""
+    if not (known := _known(key)):
+        try:
+            known.append((work(), None))
+        except Unfusable as reason:
+            known.append((None, str(reason)))
+    value: Value = known[0][0]
+    require(known[0][1] is None, known[0][1])
+    return value
 
 
 class Place(NamedTuple):
@@ -79,17 +87,15 @@ class Draw(NamedTuple):
 
     @classmethod
     def now(cls, source: Any) -> "Draw":
+        if isinstance(source, torch.device) and source.type == "cpu":
+            source = torch.default_generator
         if isinstance(source, torch.Generator):
             return cls(source, source.get_state())
-        if source.type == "cpu":
-            return cls(source, torch.get_rng_state())
         return cls(source, torch.get_device_module(source).get_rng_state(source))
 
     def rewind(self) -> None:
         if isinstance(self.source, torch.Generator):
             self.source.set_state(self.state)
-        elif self.source.type == "cpu":
-            torch.set_rng_state(self.state)
         else:
             torch.get_device_module(self.source).set_rng_state(self.state, self.source)
 
@@ -136,6 +142,7 @@ class Tape(OperatorMode):
         self.memory: Memory = {}
         self.own: set[int] = set()  # the storages of the arguments, and those that operators made
         self.varying: set[int] = set()  # of those, all that follow from the arguments or a draw
+        self.foreign: set[int] = set()  # those that a custom operator was given or has made
         self.outside: dict[Tensor, None] = {}  # tensors from outside that want a gradient
         self.complete = True  # False once it has met what has no `Place`, such as a sparse tensor
         self._numbers: dict[UntypedStorage, int] = {}
@@ -152,10 +159,16 @@ class Tape(OperatorMode):
         devices = tuple(storage.device for storage in self.memory.values())
         return self.arguments, tuple(self.calls), tuple(self._scalars), devices
 
+    @property
+    def seen_by_numpy(self) -> bool:
+        """Whether the cells' values went to NumPy, where a backward may have kept them."""
+        # `Tensor.numpy` fixes the size of a storage for good.
+        return not all(self.memory[number].resizable() for number in self.varying - self.foreign)
+
     @contextmanager
     def rolling(self) -> Iterator[None]:
         # A cached cast of a weight would tie the graph of one call to that of another.
-        cached = torch.is_autocast_cache_enabled()
+        cached, token = torch.is_autocast_cache_enabled(), TAPING.set(True)
         torch.set_autocast_cache_enabled(False)
         try:
             with (
@@ -167,6 +180,7 @@ class Tape(OperatorMode):
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
+            TAPING.reset(token)
 
     def places(self, item: Any) -> Any:
         """Turn each tensor in nested lists and tuples into its `Place`."""
@@ -236,6 +250,8 @@ class Tape(OperatorMode):
         self.calls.append(Call(op, given, named, made, computes, torch.is_grad_enabled()))
 
         self.own.update(range(known, len(self._numbers)))
+        if op.namespace != "aten":
+            self.foreign.update(number for _, number in inputs + outputs)
         if random or any(number in self.varying for _, number in inputs):
             self.varying.update(number for _, number in outputs if number in self.own)
         for x, number in inputs:

@@ -12,6 +12,7 @@ Anything else raises `Unfusable`, and torch runs the function.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,20 +20,15 @@ from torch import Tensor
 
 from wirelap.projection import torch_private
 from wirelap.projection.backends import accumulator
-from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.backends.steps import require
 from wirelap.projection.cellwise.fusing.kernel import Fused
-from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
+from wirelap.projection.cellwise.fusing.translate import Probe, translated
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
-from wirelap.projection.cellwise.tape import Place, Remembered, rerun, tensors_at
+from wirelap.projection.cellwise.tape import Place, once, rerun, tensors_at
 
 # The devices on which a kernel is checked at every call. On others the check would be a wait.
 CHECKED_ALWAYS = ("cpu",)
-
-# By probe: its translation, or why it has none.
-_translations: Remembered[Translation | str] = Remembered()
-# By function and steps: why its one check failed, or nothing.
-_verdicts: Remembered[str] = Remembered()
 
 
 def _with_backward(recording: Recording) -> Probe:
@@ -72,15 +68,8 @@ def _joined(constants: Sequence[Tensor | float], like: Tensor) -> Tensor:
 
 def _kernel(recording: Recording, probe: Probe, like: Tensor, dim: int) -> Fused:
     tape = recording.tape
-    key = dim, probe, tape.key
-    if (found := _translations.get(key)) is None:
-        try:
-            with torch.no_grad(), torch.device("cpu"):
-                found = _translations.put(key, translated(tape, probe, dim))
-        except Unfusable as reason:
-            found = _translations.put(key, str(reason))
-    if isinstance(found, str):
-        raise Unfusable(found)
+    with torch.no_grad(), torch.device("cpu"):
+        found = once((dim, probe, tape.key), lambda: translated(tape, probe, dim))
     memory = found.literals | tape.memory
     rerun(found.prelude, [], memory)
     constants: list[Any] = [
@@ -117,26 +106,14 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
     `identity` tells one function from another that has the same operators.
     """
     device = examples[0].device.type
-    with (
-        torch.autocast(device, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(
-            Tensor.detach,
-            Tensor.detach,  # which hide all this from a checkpoint around the call
-        ),
-    ):
+    with torch.autocast(device, enabled=False):
         probe = _with_backward(recording)
         fused = _kernel(recording, probe, examples[0], dim)
+        check = partial(_check, fused, recording, probe, examples)
         if device in CHECKED_ALWAYS:
-            _check(fused, recording, probe, examples)
+            check()
             return fused
         # Such a backward may work through pointers, and one check misses that if it gives 0 today.
         require(not any(map(torch_private.custom, recording.nodes)), "it has a custom Function")
-        key = identity, fused.forward, fused.backward
-        if (verdict := _verdicts.get(key)) is None:
-            try:
-                _check(fused, recording, probe, examples)
-                verdict = _verdicts.put(key, "")
-            except Unfusable as reason:
-                verdict = _verdicts.put(key, str(reason))
-    require(not verdict, verdict)
+        once((identity, fused.forward, fused.backward), check)
     return fused

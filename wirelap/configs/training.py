@@ -53,6 +53,8 @@ def _check_own(name: str) -> str:
 
 
 class ModelConfig(Settings):
+    """The [model] table: which network, and its size."""
+
     kind: str = "cross-plane"  # a key of `models.networks.KINDS`, or a user's class
     args: dict[str, JsonValue] = Field(default_factory=dict)  # of a user's class
     width: Count = 16  # features at a U-Net's finest level
@@ -71,6 +73,8 @@ class ModelConfig(Settings):
 
 
 class DataConfig(Settings):
+    """The [data] table: which frames to train on, and how they are prepared."""
+
     files: Paths = ()  # names or patterns; with none, events are simulated
     truth_files: Paths = ()  # one for each of `files`, if the truth lies apart
     inputs: Annotated[tuple[str, ...], Field(min_length=1), _OneOrMore] = ("loose_lf", "tight_lf")

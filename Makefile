@@ -26,7 +26,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.build
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.imaging speed
+	$(BIN)/python -m benchmarks.learning.cellconv
+	$(BIN)/python -m benchmarks.learning.neighbors
+	$(BIN)/python -m benchmarks.learning.hits
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.export
 
 # The caller's own Python, since its torch is the one that suits the machine's driver.
 gpu:

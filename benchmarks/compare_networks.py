@@ -38,7 +38,7 @@ def model_of(kind, cells, config):
     width = config.model.width
     if kind == "attention":
         args = config.model.model_dump(include={"width", "depth", "hidden", "coarsen"})
-        return {"kind": "benchmarks.attention_network:AttentionNet", "args": args}
+        return {"kind": "benchmarks.parts.attention_network:AttentionNet", "args": args}
     if kind == "unet":
         wanted = parameters(cells, config, kind="cross-plane")
         width = next(w for w in count(1) if parameters(cells, config, kind=kind, width=w) >= wanted)

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import wirelap as wl
-from benchmarks.measure import best, hardware
+from benchmarks.parts.measure import best, hardware
 from wirelap.configs.training import ModelConfig
 from wirelap.models.export import export
 from wirelap.models.networks import build_network

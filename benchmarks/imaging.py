@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import wirelap as wl
-from benchmarks import imaging_events
+from benchmarks.parts import imaging_events
 
 DATA = Path(os.environ.get("WIRELAP_TEST_DATA", Path(__file__).parents[2] / "shared"))
 REAL = DATA / "frames/protodunehd-sp-frames-anode1.tar.bz2"

@@ -11,8 +11,9 @@ from timeit import repeat
 import torch
 
 import wirelap as wl
-from benchmarks import measure, report
-from benchmarks.cases import Cases, trained
+from benchmarks import report
+from benchmarks.parts import measure
+from benchmarks.parts.cases import Cases, trained
 from benchmarks.projection import index_of
 
 DATA = Path(os.environ.get("WIRELAP_TEST_DATA", "../shared"))

@@ -12,8 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import wirelap as wl
-from benchmarks import measure, report
-from benchmarks.cases import JOBS, Cases
+from benchmarks import report
+from benchmarks.parts import measure
+from benchmarks.parts.cases import JOBS, Cases
 
 
 def index_of(detector, **options):

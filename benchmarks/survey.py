@@ -17,8 +17,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import wirelap as wl
-from benchmarks import measure, projection, report
-from benchmarks.cases import Cases, trained
+from benchmarks import projection, report
+from benchmarks.parts import measure
+from benchmarks.parts.cases import Cases, trained
 
 DETECTORS = ["toy", "iceberg", "dune-vd-crp", "protodune-hd", "microboone", "sbnd", "icarus"]
 MAPS = [(detector, kind) for detector in DETECTORS for kind in ("overlap", "nearest")]

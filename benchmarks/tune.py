@@ -10,8 +10,8 @@ from unittest.mock import patch
 import torch
 
 import wirelap as wl
-from benchmarks import measure
-from benchmarks.cases import Cases
+from benchmarks.parts import measure
+from benchmarks.parts.cases import Cases
 from benchmarks.projection import index_of
 from wirelap.projection.backends.cuda import tuning
 from wirelap.projection.backends.cuda.tuning import Gather, Pair, Scatter, Slabs

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import wirelap as wl
 from benchmarks import imaging as benchmark
-from benchmarks import imaging_events
+from benchmarks.parts import imaging_events
 from wirelap.data.simulator import SimulationConfig, Simulator
 from wirelap.imaging.solver.bridges import bridge
 from wirelap.imaging.solver.grids import Grids

@@ -1,4 +1,4 @@
-"""`wl.CellConv` and its backward beside plain torch: `python -m benchmarks.cellconv`.
+"""`wl.CellConv` and its backward beside plain torch: `python -m benchmarks.learning.cellconv`.
 
 The peer has the same linear layers, and goes channel by channel, so that its sums stay in the
 cache. It keeps only each winner for backward. Past `COLUMNS` (ticks x hidden units) it would take
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import wirelap as wl
-from benchmarks.measure import best, hardware, once, peak
+from benchmarks.parts.measure import best, hardware, once, peak
 
 FEATURES, COLUMNS = 16, 400
 CASES = [(8, 1), (8, 36), (8, 600), (48, 6), (64, 1), (64, 60), (64, 600), (128, 1), (128, 600)]

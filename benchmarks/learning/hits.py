@@ -1,6 +1,6 @@
 """`wl.match_hits` beside SciPy's KD-tree, on hits made from a ProtoDUNE-HD frame of anode 1.
 
-python -m benchmarks.hits FRAMES [--copies 10]
+python -m benchmarks.learning.hits [FRAMES] [--copies 10]
 """
 
 import argparse
@@ -9,7 +9,8 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 import wirelap as wl
-from benchmarks.measure import best, hardware, once
+from benchmarks.parts.measure import best, hardware, once
+from benchmarks.survey import REAL
 
 
 def fitted(frame):
@@ -91,7 +92,7 @@ def octaves(widths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("frames")
+    parser.add_argument("frames", nargs="?", default=REAL)
     parser.add_argument("--copies", type=int, default=1, help="of the event, one after another")
     options = parser.parse_args()
     cells = wl.build("protodune-hd", anode=1)

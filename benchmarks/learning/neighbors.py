@@ -1,11 +1,12 @@
 """`active.neighbors` on the real frame, beside SciPy's KD-tree: `python -m
-benchmarks.neighbors`."""
+benchmarks.learning.neighbors`."""
 
 import numpy as np
 from scipy.spatial import KDTree
 
 import wirelap as wl
-from benchmarks import measure, report
+from benchmarks import report
+from benchmarks.parts import measure
 from benchmarks.survey import REAL
 
 

@@ -48,7 +48,7 @@ def plain(layer, lists, sizes, frame):
 
 def step(function, frame):
     out = function(frame)
-    out.square().sum().backward()
+    out.backward(frame.detach())  # any gradient of that shape will do
     return out.detach()
 
 

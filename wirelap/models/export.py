@@ -23,7 +23,7 @@ from wirelap.models.own_classes import running
 from wirelap.models.unet import GroupUNets, UNet
 from wirelap.models.wirecell import row_order
 from wirelap.projection import portable
-from wirelap.projection.torch_private import device_type, inline_calls
+from wirelap.projection.torch_private import inline_calls
 
 SUFFIXES = (".ts", ".pt", ".pt2")
 
@@ -122,10 +122,10 @@ def _cause(error: Exception) -> str:
 def _save_script(module: Deployed, example: Tensor, file: io.BytesIO) -> Any:
     traced = torch.jit.trace(module, example, check_trace=False)
     inline_calls(graph := traced.graph)
-    _check_portable(str(graph))
+    _check_portable(str(traced.inlined_graph))
     # A trace records the example's device wherever a tensor is made. Ask the input instead.
     device = graph.prependNode(graph.create("prim::device", [list(graph.inputs())[1]])).output()
-    device.setType(device_type())
+    device.setType(graph.insertConstant(example.device).type())
     for constant in graph.findAllNodes("prim::Constant"):
         if constant.output().type() == device.type():
             constant.output().replaceAllUsesWith(device)

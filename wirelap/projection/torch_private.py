@@ -4,33 +4,98 @@ The rest of `projection/` asks here which of torch's transforms are watching a c
 asks how operators and autograd's graph are built, and `models.export` edits a traced graph. So a
 new version of torch should break no other file. The one exception is `PersistentIndex._apply`,
 which overrides a method of `nn.Module`.
+
+Each name is looked for once, by `has`. If one has gone, the feature that needs it gives way to a
+plainer one with the same results, and a warning says so. A new name must join one of those lists.
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from importlib import import_module
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils import _python_dispatch, _pytree
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-# These go through the tensors and other items of nested lists, tuples and dicts.
-tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
-# `map` over a tensor's first axis, as a loop that `torch.export` keeps a loop.
-mapped: Callable[..., Tensor] = torch._higher_order_ops.map
+def has(library: object, names: str, cost: str) -> bool:
+    """Whether a module or object has all these dotted names. If not, warn of what that costs."""
+    gone = []
+    for name in names.split():
+        try:
+            attrgetter(name)(library)
+        except AttributeError:
+            gone.append(name)
+    if gone:
+        owner = library.__name__ if type(library) is type(sys) else type(library).__name__
+        lacking = ", ".join(f"{owner}.{name}" for name in gone)
+        warnings.warn(f"wirelap cannot find {lacking} in this version, so {cost}", stacklevel=2)
+    return not gone
+
+
+# Without these, every call is treated as if a transform were watching it.
+_CAN_TELL = has(
+    torch,
+    "autograd.forward_ad._current_level _C._are_functorch_transforms_active _C._is_tracing "
+    "_C._len_torch_dispatch_stack _C._has_storage Tensor._is_zerotensor _C._FunctionBase.apply",
+    "its calls are slower, and cellwise holds the tensors of all the cells at once",
+)
+# Without these, `cellwise` calls its function once, on all the cells, with ordinary autograd.
+CAN_TAPE = _CAN_TELL and has(
+    torch,
+    "utils._python_dispatch.TorchDispatchMode _C._get_dispatch_mode _C._TorchDispatchModeKey.FAKE "
+    "_C._TorchDispatchModeKey.PROXY _C._TorchDispatchModeKey.FUNCTIONAL Tensor._version "
+    "Tensor._backward_hooks ops.aten.add.Tensor._schema ops.aten.add.Tensor._overloadname "
+    "_C._autograd._get_sequence_nr autograd.graph.Node._sequence_nr "
+    "autograd.Function._backward_cls._forward_cls",
+    "cellwise is slower, and holds the tensors of all the cells at once",
+)
+_CAN_MAP = has(torch, "_higher_order_ops.map", "torch.export unrolls its loops, which is slow")
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
 
+def tree_leaves(tree: Any) -> list[Any]:
+    """The items of nested lists, tuples and dicts."""
+    if not isinstance(tree, list | tuple | dict):
+        return [tree]
+    branches = tree.values() if isinstance(tree, dict) else tree
+    return [leaf for branch in branches for leaf in tree_leaves(branch)]
+
+
+def tree_map(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply a function to the corresponding items of nested lists and tuples."""
+    if not isinstance(trees[0], list | tuple):
+        return function(*trees)
+    items = [tree_map(function, *branches) for branches in zip(*trees, strict=True)]
+    return items if isinstance(trees[0], list) else tuple(items)
+
+
+def tree_map_only(kind: type, function: Callable[..., Any], tree: Any) -> Any:
+    return tree_map(lambda item: function(item) if isinstance(item, kind) else item, tree)
+
+
+def mapped(function: Callable[..., Tensor], tensor: Tensor, *shared: Tensor) -> Tensor:
+    """`map` over a tensor's first axis, as a loop that `torch.export` keeps a loop."""
+    if not _CAN_MAP:
+        return torch.stack([function(part, *shared) for part in tensor.unbind(0)])
+    loop: Callable[..., Tensor] = torch._higher_order_ops.map
+    return loop(function, tensor, *shared)
+
+
 def transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    """Whether a `torch.func` transform or forward-mode differentiation may be running."""
     if is_compiling():
         return False
+    if not _CAN_TELL:
+        return not tracing()
     return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
@@ -50,12 +115,12 @@ def compiler_loaded() -> bool:
 
 def tracing() -> bool:
     """Whether TorchScript's tracer is recording."""
-    return not is_compiling() and _C._is_tracing()
+    return not is_compiling() and is_tracing()
 
 
 def plain(arguments: Iterable[Any]) -> bool:
     """Whether the tensors among the arguments are ordinary memory, and nothing is tracing."""
-    if is_compiling() or _C._is_tracing():
+    if is_compiling() or not _CAN_TELL or _C._is_tracing():
         return False
     if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
         return False
@@ -120,7 +185,13 @@ def capturing() -> bool:
     return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
 
 
-class OperatorMode(_python_dispatch.TorchDispatchMode):
+if TYPE_CHECKING or CAN_TAPE:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = object
+
+
+class OperatorMode(TorchDispatchMode):
     """Within `with`, every operator that torch is about to run goes to `__torch_dispatch__`."""
 
     supports_higher_order_operators = True
@@ -153,22 +224,23 @@ def signature(op: Any) -> Signature:
     )
 
 
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    with suppress(ImportError):
+        import_module("torch._decomp")  # which is slow to import
+    found = has(torch, "_decomp.decomposition_table", "cellwise fuses less")
+    return torch._decomp.decomposition_table if found else {}
+
+
 def decomposition(name: str, overload: str) -> Callable[..., Any] | None:
     """Torch's own statement of an ATen operator in simpler ones, if it has one."""
-    from torch._decomp import decomposition_table  # which is slow to import
-
-    op: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
-    return decomposition_table.get(op)
+    return _decompositions().get(getattr(getattr(torch.ops.aten, name, None), overload, None))
 
 
 def inline_calls(graph: Any) -> None:
     """Replace each call in a TorchScript graph by the nodes of what it calls."""
-    _C._jit_pass_inline(graph)
-
-
-def device_type() -> Any:
-    """The type that a device has in a TorchScript graph."""
-    return _C.DeviceObjType.get()
+    if has(torch, "_C._jit_pass_inline", "this file runs only on the device that it is made on"):
+        _C._jit_pass_inline(graph)
 
 
 def library_path() -> str:

@@ -3,6 +3,8 @@
 `cpu/` and `runs.py` compile everything through here. A kernel is called from Python, and a helper
 only from kernels. Kernels are closures over their constants, such as the width of a tile, so one
 function has many variants. Each is compiled on first use, which takes seconds, and then stored.
+
+Much of this needs names of Numba's that are not public. Where one has gone, Numba's own way serves.
 """
 
 import gc
@@ -18,18 +20,41 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
-from numba.core.registry import cpu_target
-from numba.core.serialize import dumps
+
+from wirelap.projection.torch_private import has
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 PATIENCE = 30  # seconds to wait for another process that is compiling the same kernel
 
-# Kernels allocate nothing, and without reference counts their loops are free of atomics.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_HAS_TARGET = has(
+    numba,
+    "core.registry.cpu_target.options._nrt core.registry.cpu_target.target_context.codegen "
+    "core.codegen.JITCPUCodegen.magic_tuple",
+    "its CPU kernels are slower, and are compiled again in every process",
+)
+if _HAS_TARGET:  # Kernels allocate nothing, and without reference counts they need no atomics.
+    _OPTIONS["_nrt"] = False
+_CAN_DEFER = _HAS_TARGET and has(
+    numba,
+    "core.compiler.Compiler core.codegen.JITCodeLibrary._optimize_final_module "
+    "core.codegen.JITCodeLibrary._finalize_final_module core.codegen.JITCodeLibrary._finalized",
+    "its CPU kernels take twice as long to compile",
+)
+_UNSTORED = "its CPU kernels are compiled again in every process"
+_CAN_STORE = (
+    _HAS_TARGET
+    and has(numba.njit(lambda: None), "_cache", _UNSTORED)
+    and has(
+        numba,
+        "core.serialize.dumps core.caching.CompileResultCacheImpl.locator "
+        "core.caching.CompileResultCacheImpl.check_cachable "
+        "core.caching.CompileResultCacheImpl.reduce core.caching.CompileResultCacheImpl.rebuild",
+        _UNSTORED,
+    )
+)
 
 
 def transient(function: Kernel) -> Kernel:
@@ -37,7 +62,10 @@ def transient(function: Kernel) -> Kernel:
     return cast(Kernel, numba.njit(**_OPTIONS)(function))
 
 
-class _HelperCode(JITCodeLibrary):
+_Library: Any = numba.core.codegen.JITCodeLibrary if _CAN_DEFER else object
+
+
+class _HelperCode(_Library):
     """A helper's LLVM code. Numba would optimise it and make machine code of it, which nothing
     calls, since each kernel takes in a copy. A cold compile would take nearly twice as long."""
 
@@ -59,14 +87,16 @@ def helper(function: Kernel, optimised: bool = False, inlined: bool = True) -> K
 
     One with an inner loop may run up to 15% faster if it is first `optimised` by itself.
     """
+    options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
+    if not _CAN_DEFER:
+        return cast(Kernel, numba.njit(**options)(function))
 
-    class HelperCompiler(Compiler):
+    class HelperCompiler(numba.core.compiler.Compiler):
         def __init__(self, typing: Any, target: Any, _: None, *rest: Any) -> None:
             code = _HelperCode(target.codegen(), function.__name__)
             code.optimised = optimised
             super().__init__(typing, target, code, *rest)
 
-    options = {**_OPTIONS, "forceinline": inlined, "no_cpython_wrapper": True}
     return cast(Kernel, numba.njit(pipeline_class=HelperCompiler, **options)(function))
 
 
@@ -75,9 +105,13 @@ def subroutine(function: Kernel) -> Kernel:
     return helper(function, optimised=True, inlined=False)
 
 
+def _machine() -> Any:
+    return numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
+
+
 def cpu_features() -> str:
-    """The instruction sets that LLVM compiles for, such as "+avx2,-avx512f"."""
-    return str(cpu_target.target_context.codegen().magic_tuple()[2])
+    """The instruction sets that LLVM is known to compile for, such as "+avx2,-avx512f"."""
+    return str(_machine()[2]) if _HAS_TARGET else ""
 
 
 @cache
@@ -107,24 +141,28 @@ def _digest(*things: object) -> str:
 @cache
 def _environment(module: str) -> str:
     """A digest of all that decides the machine code of a module's kernels, but their variants."""
-    machine = cpu_target.target_context.codegen().magic_tuple()
     compiler = numba.__version__, sys.implementation.cache_tag, numba.config.BOUNDSCHECK
-    return _digest(sorted(sources(module).items()), machine, compiler)
+    return _digest(sorted(sources(module).items()), _machine(), compiler)
 
 
-class _Cache(FunctionCache):
-    """Numba's cache, with one checksummed file for each variant and set of argument types.
+class _Cache:
+    """In place of Numba's cache: one checksummed file for each variant and set of argument types.
 
     Numba's own files have a shared index, which concurrent processes can leave pointing at the
     wrong code, and it raises or crashes on a damaged file or a full disk. Here a file that cannot
     be read or written only means that the kernel is compiled again.
     """
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = function.__qualname__
+        self._impl = numba.core.caching.CompileResultCacheImpl(function)
+        self.cache_path = self._impl.locator.get_cache_path()
+
     def path(self, signature: Any) -> Path:
         folder = Path(self.cache_path)
         if numba.config.CACHE_DIR and folder.parent == Path(numba.config.CACHE_DIR):
             folder = folder.with_name("wirelap")  # shared by all installations of the same source
-        return folder / f"{self._py_func.__qualname__}-{_digest(signature)}.nbc"
+        return folder / f"{self._name}-{_digest(signature)}.nbc"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with suppress(OSError):
@@ -137,7 +175,10 @@ class _Cache(FunctionCache):
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if self._impl.check_cachable(compiled):
-            code, path = dumps(self._impl.reduce(compiled)), self.path(signature)
+            code, path = (
+                numba.core.serialize.dumps(self._impl.reduce(compiled)),
+                self.path(signature),
+            )
             with suppress(OSError):
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(sha256(code).digest() + code)
@@ -163,6 +204,8 @@ def kernel(function: Kernel, *variant: object, module: str | None = None) -> Ker
     `variant` must tell apart all the values that `function` closes over. It is compiled anew when
     any of the `sources` of `module`, by default its own, has changed.
     """
+    if not _CAN_STORE:
+        return transient(function)
     digest = _digest(_environment(module or function.__module__), variant)
     function.__qualname__ = f"{function.__name__}_{digest}"
     compiled: Any = transient(function)

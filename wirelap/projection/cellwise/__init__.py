@@ -49,10 +49,11 @@ def _checked_mask(entries: Entries, mask: Tensor, layout: Layout) -> Tensor:
 def _with_values(job: Job) -> Outcome:
     """Outside a compiler, where `fn` can be tried."""
     frame = job.frame
+    # Within another cellwise, whose block bounds the memory; or where `fn` cannot be tested.
+    if TAPING.get() or not torch_private.CAN_TAPE:
+        return traced.run(replace(job, block=job.entries.cells))
     if not (job.entries.cells and frame.numel()) or frame.is_meta or torch_private.capturing():
         return traced.run(job)
-    if TAPING.get():  # within another cellwise, whose block bounds the memory
-        return traced.run(replace(job, block=job.entries.cells))
     if job.entries.portable or torch_private.transformed() or not torch_private.ordinary([frame]):
         job.tried(check_independence)
         return traced.run(job)

@@ -338,6 +338,7 @@ def test_blocks_share_their_recording_and_nothing_outlives_the_graph(monkeypatch
             v.sum(1, True), cube(w.detach())
         )
 
+    cube(torch.ones(1))  # A first call imports the compiler, which leaves its callers in a cycle.
     gc.disable()
     try:
         out = projector().cellwise(fn, torch.rand(23, 4, requires_grad=True), block=4)

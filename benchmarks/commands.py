@@ -9,8 +9,9 @@ two tasks share them, are killed, and resume.
 
 With --anodes N, one event with the real frame on each of N anodes is imaged, for its peak memory.
 
-With --survey, every map and frame command runs on each of N seeded random settings, beside a
-floor that imports the libraries which the command needs and reads its input.
+With --survey, the commands run on each of N seeded random settings, beside a floor that imports
+the libraries which the command needs and reads its input. Where a command takes a second longer
+than its floor, both are timed again, and each keeps its better time.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from tempfile import TemporaryDirectory
 
 import wirelap as wl
 from wirelap.configs import detector_presets
+from wirelap.configs.training import DataConfig
 from wirelap.data import write_frames
 
 DATA = Path(os.environ.get("WIRELAP_TEST_DATA", Path(__file__).parents[2] / "shared"))
@@ -53,21 +55,30 @@ COMMANDS = [
 
 
 READ = """
-import sys, tarfile, zipfile, h5py, typer, {}
+import sys, tarfile, zipfile, h5py, typer, {libraries}
 for path in sys.argv[1:]:
-    if path == "map.h5":
+    names = [f"frame_{{tag}}_0.npy" for tag in {tags}]
+    if path.endswith(("map.h5", ".ckpt")):
         open(path, "rb").read()
     elif path.endswith(".h5"):
-        h5py.File(path)["0/frame_deposplat"][:]
+        [h5py.File(path)[f"0/frame_{{tag}}"][:] for tag in {tags}]
     elif ".tar" in path:
         tar = tarfile.open(path)
-        [tar.extractfile(member).read() for member in tar if "deposplat_0" in member.name]
+        [tar.extractfile(member).read() for member in tar if member.name in names]
     else:
-        zipfile.ZipFile(path).read("frame_deposplat_0.npy")
+        list(map(zipfile.ZipFile(path).read, names))
+"""
+# One step on a short event: enough for a run that `predict` and `export` can take.
+TRAINING = """
+detector = "map.h5"
+model = {{ kind = "{kind}", width = {width} }}
+simulation = {{ ticks = 64 }}
+training = {{ steps = 1, validation_events = 1 }}
 """
 TICKS = [1, 2, 10, 50, 200, 600, 2000, 6000]
 # The most channels x ticks in each format, so that its compressor finishes in a few seconds.
 PIXELS = {"h5": 16e6, "tar": 16e6, "npz": 4e6, "zip": 4e6, "tar.gz": 4e6, "tar.bz2": 2e6}
+POINTS = ["h5", "h5", "zip", "png"]
 
 
 def run(arguments, folder, environment=None, exits=(0,)):
@@ -164,45 +175,76 @@ def survey_case(rng, folder, device, preset):
     """Yield (ratio, command, settings, seconds, floor) for each command, on random settings."""
     cells, threads = rng.choice(["overlap", "nearest"]), rng.choice([1, os.cpu_count()])
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    settings, floors = f"{preset}, {cells}, {threads} thread(s)", {}
+    settings = f"{preset}, {cells}, {threads} thread(s)"
 
-    def timed(command, libraries, *inputs):
-        if (libraries, inputs) not in floors:
-            script = READ.format(libraries)
-            floors[libraries, inputs] = run(["-c", script, *inputs], folder, environment)[0]
-        words, floor = command.split(), floors[libraries, inputs]
+    def timed(command, libraries, *inputs, tags=("deposplat",), label="`{}`"):
+        words, script = command.split(), READ.format(libraries=libraries, tags=tags)
         exits = (0, 2) if words[0] == "check" else (0,)  # A few ticks cannot test a map.
-        job = (["-m", "wirelap", *words], folder, environment, exits)
-        if (seconds := run(*job)[0]) > floor + 1 and "torch" in libraries:
-            seconds = min(seconds, run(*job)[0])  # It may have compiled a kernel.
-        return seconds / floor, words[0], settings, seconds, floor
+
+        def both():
+            if words[0] == "train":  # A run is never overwritten.
+                shutil.rmtree(folder / "run", ignore_errors=True)
+            jobs = ["-m", "wirelap", *words], ["-c", script, *inputs]
+            return [run(job, folder, environment, exits)[0] for job in jobs]
+
+        seconds, floor = first = both()
+        if seconds > floor + 1:  # It may have compiled a kernel, or met a busy spell.
+            seconds, floor = map(min, first, both())
+        return seconds / floor, label.format(words[0]), settings, seconds, floor
 
     yield timed(f"build {preset} --cells {cells} -o map.h5", "pydantic.main")
     yield timed("info map.h5", "pydantic.main", "map.h5")
     yield timed("plot map.h5 -o map.png", "pydantic.main, matplotlib.figure", "map.h5")
     ending, channels = rng.choice(list(PIXELS)), len(wl.load(folder / "map.h5").channel_ids)
     ticks = rng.choice([count for count in TICKS if count * channels <= PIXELS[ending]])
-    frames, settings = f"in.{ending}", f"{settings}, {ticks} tick(s), {ending}"
+    frames, of_map, settings = f"in.{ending}", settings, f"{settings}, {ticks} tick(s), {ending}"
     simulate = f"simulate --map map.h5 --events 1 --ticks {ticks} -o {frames}"
     yield timed(simulate, "pydantic.main", "map.h5")
-    for command in ("check", f"project -o out.{ending}", "image -o points.h5"):
-        options = f"map.h5 {frames} --tag deposplat --device {device}"
-        yield timed(f"{command} {options}", "torch, numba", "map.h5", frames)
+    options, of_frames = f"--tag deposplat --device {device}", settings
+    for command in ("check", f"project -o out.{ending}"):
+        yield timed(f"{command} map.h5 {frames} {options}", "torch, numba", "map.h5", frames)
+    points = rng.choice(POINTS)
+    settings = f"{of_frames} to {points}"
+    command = f"image map.h5 {frames} -o points.{points} {options}"
+    yield timed(
+        command, "torch, numba" + ", matplotlib.figure" * (points == "png"), "map.h5", frames
+    )
+
+    copies = [f"copy{n}.{ending}" for n in range(rng.choice([3, 10]))]
+    for name in copies:
+        (folder / name).symlink_to(frames)
+    name = rng.choice(["project", "image"])
+    command = f"{name} map.h5 copy*.{ending} -o many/{{name}}.h5 {options}"
+    settings = f"{of_frames}, `{name}` of {len(copies)}"
+    yield timed(command, "torch, numba", "map.h5", *copies, label="many files")
+
+    kind, width = rng.choice(["unet", "cross-plane", "cell-conv"]), rng.choice([4, 8, 16])
+    (folder / "net.toml").write_text(TRAINING.format(kind=kind, width=width))
+    settings, inputs = f"{of_map}, {kind} of width {width}", ("map.h5", "run/last.ckpt")
+    yield timed(f"train net.toml -o run --device {device}", "lightning, numba", "map.h5")
+    saved = rng.choice(["ts", "pt2"])
+    settings += f", {saved}"
+    yield timed(f"export run -o net.{saved}", "torch, numba, pydantic.main", *inputs)
+    settings = f"{of_frames}, {kind} of width {width}"
+    command = f"predict run {frames} -o roi.{ending} --device {device}"
+    yield timed(command, "torch, numba, pydantic.main", *inputs, frames, tags=DataConfig().inputs)
 
 
 def survey(count, seed, device):
     rng, presets = random.Random(seed), list(detector_presets())
     rng.shuffle(presets)
-    with TemporaryDirectory() as name:
-        run(["-c", READ.format("torch, numba, matplotlib.figure")], name)  # Warms the file cache.
-        chosen = islice(cycle(presets), count)
-        cases = [list(survey_case(rng, Path(name), device, preset)) for preset in chosen]
+    warming = READ.format(libraries="lightning, numba, matplotlib.figure", tags=())
+    run(["-c", warming], None)  # the file cache
+    cases = []
+    for preset in islice(cycle(presets), count):
+        with TemporaryDirectory() as name:
+            cases.append(list(survey_case(rng, Path(name), device, preset)))
     print(f"{count} cases, seed {seed}: each command's worst and best.\n")
     print("| Command | Median ratio | Settings | Time, s | Floor, s | Ratio |\n" + "|---" * 6 + "|")
     for rows in zip(*cases, strict=True):
         middle = median(row[0] for row in rows)
         for label, (ratio, _, settings, seconds, floor) in (
-            (f"`{rows[0][1]}` | {middle:.2f}", max(rows)),
+            (f"{rows[0][1]} | {middle:.2f}", max(rows)),
             ("|", min(rows)),
         ):
             print(f"| {label} | {settings} | {seconds:.2f} | {floor:.2f} | {ratio:.2f} |")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from math import inf
 
 import torch
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 warnings.filterwarnings("ignore", ".*(beta state|in beta|Sparse invariant).*")
 
@@ -16,6 +16,7 @@ else:
     torch_scatter = None
 
 BLOCK = 8192
+CELLWISE_BLOCK = {"cpu": 2**17, "cuda": 2**26}  # cells x columns
 NEUTRAL = {"sum": 0.0, "amax": -inf, "amin": inf}
 COMBINE = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
 
@@ -197,6 +198,41 @@ class Peers:
             return out
 
         return run
+
+    def cellwise(self, fn, written_out, columns):
+        """The sum of `fn`. `written_out` is `fn` with no matrix product, so that Inductor fuses
+        it whole; it takes (cells, columns). Compiled as it stands, `fn` is no faster than eager.
+        """
+        block = max(256, CELLWISE_BLOCK[self.index.device.type] // columns)
+        peers = {"eager in blocks": self.there_and_back(fn, "sum", block // 2)}
+        if not self.compile:
+            return peers
+        # Blocks of one length are compiled once. Their spare cells lie on a spare row.
+        count = -(-self.index.shape[1] // block)
+        padded = pad(self.index, (0, -self.index.shape[1] % count), value=self.size)
+        blocks = [index.contiguous() for index in padded.chunk(count, 1)]
+        torch.compiler.reset()
+        # On several CPU threads a compiled scatter adds atomically, and takes eight times as long.
+        whole = self.index.is_cuda or torch.get_num_threads() == 1
+        of_cells = torch.compile(written_out, dynamic=False, disable=whole)
+
+        @torch.compile(dynamic=False, disable=not whole)
+        def one_block(x, index):
+            values = of_cells(*(x.index_select(0, rows) for rows in index))
+            out = torch.zeros_like(x)
+            for rows in index:
+                out.scatter_add_(0, rows[:, None].expand_as(values), values)
+            return out
+
+        def compiled(x):
+            x = pad(x, (0, 0, 0, 1))
+            wide = torch.promote_types(x.dtype, torch.float32)
+            total = torch.zeros_like(x, dtype=wide)
+            for index in blocks:
+                total += one_block(x, index)
+            return total[:-1].to(x.dtype)
+
+        return peers | {"torch.compile in blocks": self._rows_first(compiled)}
 
     @cached_property
     def _partners(self):

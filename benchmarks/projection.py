@@ -36,15 +36,24 @@ def rates(device, count):
 
 def sample(result):
     """Enough of a result to compare, without holding a cell tensor."""
-    leaves = [y.flatten()[:: 1 + 2 * (y.numel() >> 22)] for y in tree_leaves(result)]
-    return torch.cat(leaves).float().nan_to_num(nan, 0, 0)  # peers leave infinities in empty rows
+    leaves = [y.detach().flatten()[:: 1 + 2 * (y.numel() >> 22)] for y in tree_leaves(result)]
+    found = torch.cat(leaves)
+    # Peers leave infinities in empty rows.
+    return found.float().nan_to_num(nan, 0, 0) if found.is_floating_point() else found
+
+
+def difference(result, expected):
+    """As a share of the expected result's norm. Whole numbers are either the same or not."""
+    if result.shape != expected.shape or not expected.is_floating_point():
+        return 0.0 if torch.equal(result, expected) else inf
+    return float((result - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
 def timed(function, job, device, budget, hopeless=inf):
     """A first call that takes over `hopeless` seconds is not repeated."""
     call = partial(function, job.input)
     first, result, memory = measure.peak(call, device)
-    seconds, result = first, sample(result)
+    seconds, result = first, sample(job.form(result))
     if first < hopeless:
         seconds, _, memory = measure.peak(call, device)
         del _
@@ -65,19 +74,21 @@ def compare(job, device, with_peers=True, budget=0.6, tolerance=1e-3):
 def _compare(job, device, with_peers, budget, tolerance):
     ours, expected = timed(job.ours, job, device, budget)
     peers, dropped = {}, {}
+    if job.random:  # A peer may then differ from ours as ours does from itself.
+        tolerance += 2 * difference(sample(job.ours(job.input)), expected)
     for name, peer in job.peers().items() if with_peers else ():
         # A first call on a GPU, or of a compiler, says little about the later ones.
         beaten = [0.1 + 3 * timing["seconds"] for timing in peers.values() if device == "cpu"]
-        hopeless = inf if name == "torch.compile" else min([3, *beaten])
+        hopeless = inf if name.startswith("torch.compile") else min([3, *beaten])
         try:
             timing, result = timed(peer, job, device, budget, hopeless)
         except RuntimeError as error:  # out of memory, or no kernel for this type or size
             dropped[name] = str(error).splitlines()[0][:120]
             continue
-        if (result - expected).norm() <= tolerance * expected.norm():
+        if (apart := difference(result, expected)) <= tolerance:
             peers[name] = timing
         else:
-            dropped[name] = f"differs by {(result - expected).norm() / expected.norm():.1e}"
+            dropped[name] = f"differs by {apart:.1e}"
     return {"ours": ours, "peers": peers, "dropped": dropped}
 
 

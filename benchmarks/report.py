@@ -47,8 +47,12 @@ def well_ahead(row):
     return ratio(row) >= 2 or row["ours"]["seconds"] <= 1.3 * row["limit"]
 
 
+def counted(row):
+    return bool(row["peers"]) and fastest(row)[1]["seconds"] > 1e-3
+
+
 def survey(results):
-    rows = [row for row in results["rows"] if row["peers"] and fastest(row)[1]["seconds"] > 1e-3]
+    rows = list(filter(counted, results["rows"]))
     rows.sort(key=lambda row: (well_ahead(row), ratio(row)))
     counts = (
         f"{results['hardware']}. Of {len(results['rows'])} cases (seed {results['seed']}), "

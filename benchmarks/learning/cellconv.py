@@ -18,32 +18,38 @@ FEATURES, COLUMNS = 16, 400
 CASES = [(8, 1), (8, 36), (8, 600), (48, 6), (64, 1), (64, 60), (64, 600), (128, 1), (128, 600)]
 
 
-def partners(cells):
+def partners(cells, device):
     """For each channel, the other two rows of each of its cells."""
     index = cells.cells_chans.astype(np.int64)
     rows, others = index.ravel(), np.concatenate([np.delete(index, k, 0) for k in range(3)], 1)
-    return torch.from_numpy(others[:, rows.argsort(kind="stable")]).split(
-        np.bincount(rows).tolist(), 1
-    )
+    by_row = torch.from_numpy(others[:, rows.argsort(kind="stable")]).to(device)
+    return by_row.split(np.bincount(rows, minlength=len(cells.planes)).tolist(), 1)
 
 
-def plain(layer, lists, sizes, frame):
-    planes = frame.permute(2, 0, 3, 1).contiguous().split(sizes)
-    own, partner = (
-        torch.cat([linear(plane) for linear, plane in zip(linears, planes, strict=True)])
-        for linears in (layer.own, layer.partner)
-    )
-    x = partner.flatten(1)
-    with torch.no_grad():
-        winners = torch.stack(
-            [
-                pair[:, x.index_select(0, pair[0]).add_(x.index_select(0, pair[1])).max(0).indices]
-                for pair in lists
-            ],
-            1,
+def plain(layer, cells):
+    """The layer as a function in plain torch, for a map whose rows are sorted by plane."""
+    device = layer.out.weight.device
+    lists, sizes = partners(cells, device), np.bincount(cells.planes).tolist()
+    empty = torch.tensor([not pair.numel() for pair in lists], device=device)
+    lists = [pair if pair.numel() else pair.new_zeros(2, 1) for pair in lists]
+
+    def winner(x, pair):
+        return pair[:, x.index_select(0, pair[0]).add_(x.index_select(0, pair[1])).max(0).indices]
+
+    def run(frame):
+        planes = frame.permute(2, 0, 3, 1).contiguous().split(sizes)
+        own, partner = (
+            torch.cat([linear(plane) for linear, plane in zip(linears, planes, strict=True)])
+            for linears in (layer.own, layer.partner)
         )
-    greatest = x.gather(0, winners[0]) + x.gather(0, winners[1])
-    return layer.out((own + greatest.view_as(own)).relu()).permute(1, 3, 0, 2)
+        x = partner.flatten(1)
+        with torch.no_grad():
+            winners = torch.stack([winner(x, pair) for pair in lists], 1)
+        greatest = x.gather(0, winners[0]) + x.gather(0, winners[1])
+        greatest[empty] = -torch.inf
+        return layer.out((own + greatest.view_as(own)).relu()).permute(1, 3, 0, 2)
+
+    return run
 
 
 def step(function, frame):
@@ -56,14 +62,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", type=int, nargs=2, action="append", metavar=("HIDDEN", "TICKS"))
     cells = wl.build("protodune-hd")
-    lists, sizes = partners(cells), np.bincount(cells.planes).tolist()
     print(f"{hardware('cpu')}\n\n| Hidden | Ticks | wirelap | Plain torch | Ratio | Peak MB |")
     for hidden, ticks in parser.parse_args().case or CASES:
         torch.manual_seed(0)
         layer = wl.CellConv(cells, FEATURES, FEATURES, hidden)
         frame = torch.randn(1, FEATURES, len(cells.planes), ticks, requires_grad=True)
         few = frame[..., : max(1, COLUMNS // hidden)].detach().requires_grad_()
-        ours, peer = partial(step, layer), partial(step, partial(plain, layer, lists, sizes))
+        ours, peer = partial(step, layer), partial(step, plain(layer, cells))
         slow, expected = once(partial(peer, few), "cpu")
         slow = min(slow, once(partial(peer, few), "cpu")[0]) * ticks / few.shape[-1]
         torch.testing.assert_close(ours(few), expected, rtol=1e-4, atol=1e-4)

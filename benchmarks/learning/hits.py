@@ -9,8 +9,8 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 import wirelap as wl
+from benchmarks.parts.cases import REAL
 from benchmarks.parts.measure import best, hardware, once
-from benchmarks.survey import REAL
 
 
 def fitted(frame):
@@ -54,7 +54,7 @@ class Trees:
 
         def near(points, widths, others, targets):
             """A radius for each octave of widths, so that the few wide hits do not slow all."""
-            found = []
+            found = [np.zeros((2, 0), np.int64)]
             for mine in octaves(widths):
                 own = tree(points[mine])
                 for theirs in octaves(width[targets]):
@@ -74,7 +74,7 @@ class Trees:
             counts
         )
         a, b = a.repeat(counts), b.repeat(counts)
-        narrower, apart = np.where(width[a] < width[b], a, b), 10 * (np.ptp(time) + width.max())
+        narrower, apart = np.where(width[a] < width[b], a, b), 10 * (time + width).max(initial=0)
         keys = self.w[entry] * apart + time[narrower], rows[on[2]] * apart + time[on[2]]
         i, c = near(keys[0], width[narrower], keys[1], on[2])
         keep = agree(a[i], c) & agree(b[i], c)

@@ -7,13 +7,13 @@ from scipy.spatial import KDTree
 import wirelap as wl
 from benchmarks import report
 from benchmarks.parts import measure
-from benchmarks.survey import REAL
+from benchmarks.parts.cases import REAL
 
 
 def kd_tree(cells, active):
     """The same edges, though in no order."""
-    cell = active.cell.numpy()
-    points = np.stack([active.tick.numpy(), 2 * cells.face[cell], *cells.wires[:, cell]], 1)
+    cell = active.cell.cpu().numpy()
+    points = np.stack([active.tick.cpu().numpy(), 2 * cells.face[cell], *cells.wires[:, cell]], 1)
     tree = KDTree(points, balanced_tree=False)
     pairs = tree.query_pairs(1, p=np.inf, output_type="ndarray").T
     return np.concatenate([pairs, pairs[::-1]], 1)

@@ -1,9 +1,13 @@
 """The jobs that are timed, each beside its peers."""
 
+import io
+import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,6 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import wirelap as wl
 from benchmarks.peers import Peers, kept_apart, wrapped
+
+REAL = Path(os.environ.get("WIRELAP_TEST_DATA", "../shared")) / (
+    "frames/protodunehd-sp-frames-anode1.tar.bz2"
+)
+ACTIVATIONS = {
+    "relu": torch.relu,
+    "sin": torch.sin,
+    "dropout": lambda hidden: nn.functional.dropout(hidden.relu(), 0.1),
+}
 
 
 @dataclass
@@ -21,6 +34,8 @@ class Job:
     read: int = 0  # bytes of cell tensors that must be read
     written: int = 0  # and written
     weights: torch.Tensor | None = None
+    form: Callable = lambda result: result  # puts a result in the order in which it is compared
+    random: bool = False  # whether each call draws other numbers
 
     def limit(self, speed):
         return self.read / speed["read"] + self.written / speed["write"]
@@ -40,7 +55,17 @@ def trained(job):
     if job.weights is not None:
         job.weights.requires_grad_()
     moved = job.read + job.written
-    return Job(job.input, partial(run, job.ours), lambda: wrapped(job.peers(), run), moved, moved)
+    ours, peers = partial(run, job.ours), lambda: wrapped(job.peers(), run)
+    return Job(job.input, ours, peers, moved, moved, random=job.random)
+
+
+class Mp3(nn.Module):
+    def __init__(self, proj, reduce):
+        super().__init__()
+        self.proj, self.reduce = proj, reduce
+
+    def forward(self, x):
+        return self.proj.coincidence(x, self.reduce).mp3
 
 
 class Cases:
@@ -123,6 +148,18 @@ class Cases:
 
         return Job(self.frame(draw), ours, partial(self.peers.mp3, reduce, combine))
 
+    def portable(self, reduce, saved=False):
+        """A coincidence in torch's own operators; if `saved`, from a TorchScript file."""
+        frame, module = self.frame(), wl.portable(Mp3(self.proj, reduce))
+        if saved:
+            with warnings.catch_warnings(action="ignore"):
+                torch.jit.save(
+                    torch.jit.trace(module, frame, check_trace=False), file := io.BytesIO()
+                )
+                module = torch.jit.load(io.BytesIO(file.getvalue()))
+            module(frame)  # TorchScript optimises itself in the first two calls.
+        return Job(frame, module, partial(self.peers.mp3, reduce))
+
     def _hits(self):
         return self.frame() < 0.02 if self.real is None else self.frame() > 0
 
@@ -147,16 +184,21 @@ class Cases:
         ours = partial(wl.step, threshold=0.5)
         return Job(frame, ours, lambda: peers, frame.nbytes, frame.nbytes)
 
-    def cellwise(self):
-        mlp = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)).to(self.device, self.dtype)
+    def cellwise(self, activation="relu"):
+        first, last = (nn.Linear(*sizes).to(self.device, self.dtype) for sizes in ((3, 8), (8, 1)))
+        between = ACTIVATIONS[activation]
 
         def fn(u, v, w):
-            return mlp(torch.stack([u, v, w], -1)).squeeze(-1)
+            return last(between(first(torch.stack([u, v, w], -1)))).squeeze(-1)
 
-        def peers():
-            return {"eager": self.peers.there_and_back(fn, "sum")}
+        def written_out(u, v, w):
+            a, b, c = first.weight.T[..., None, None]
+            hidden = between(a * u + b * v + c * w + first.bias[:, None, None])
+            return (hidden * last.weight[0, :, None, None]).sum(0) + last.bias
 
-        return Job(self.frame(), partial(self.proj.cellwise, fn), peers)
+        peers = partial(self.peers.cellwise, fn, written_out, prod(self.axes) * self.ticks)
+        ours = partial(self.proj.cellwise, fn)
+        return Job(self.frame(), ours, peers, random=activation == "dropout")
 
     def rays(self):
         """A weighted sum of 256 voxels for each ray, through a volume of 32^3."""

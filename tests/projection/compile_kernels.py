@@ -66,6 +66,7 @@ def launch_each_kernel():
     cuda.active(plan, frame > 0, lambda _: None)
     for dtype in (torch.float32, torch.float64):
         cuda.run_steps(every_step(dtype), torch.ones(1, dtype=dtype), frame[0, :2].to(dtype))
+    cuda.random_bits(frame[0], torch.tensor(1), 2**40, 24, 24, 2**31)
 
 
 def compiled(capability, run=triton.JITFunction.run):

@@ -27,7 +27,8 @@ def test_every_kernel_compiles_without_spills():
     sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/**/*.py"))
     for kernels in (found["80"], found["90"]):
         assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
-        assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
+        allowed = {"steps_kernel": 40}  # in which CUDA's sin and cos reduce a huge argument
+        assert [k for k in kernels if k["STACK"] > allowed.get(k["name"], 0) or k["LOCAL"]] == []
 
 
 def test_dry_run_of_the_one_command(tmp_path, monkeypatch):

@@ -176,6 +176,7 @@ FORMULAS = {
     "product": lambda *x: (
         torch.stack(x).detach().prod(0) * x[0].ceil() * x[1].trunc() * x[2].abs().log2()
     ),
+    "waves": lambda u, v, w: (u * SCALE).sin() * (1e7 * v.detach()).cos() + w.cos(),
     "spread": lambda u, v, w: torch.stack([u, v, w]).var(0).add(1).log().rsqrt(),
 }
 
@@ -314,7 +315,9 @@ def test_inside_a_checkpoint_and_in_inference_mode():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu", "sin", "cos"]
+)
 @on_both
 def test_functions_over_their_whole_range(name, dtype):
     info, function = torch.finfo(dtype), getattr(torch, name)
@@ -332,6 +335,20 @@ def test_functions_over_their_whole_range(name, dtype):
         atol=info.tiny,
         equal_nan=True,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("function", [math.sin, math.cos])
+@on_each_device
+def test_waves_near_their_zeros_and_peaks(function, dtype):
+    quarters = torch.cat([torch.arange(4000), torch.randint(700_000, (8000,))]).double()
+    x = quarters * (math.pi / 2)
+    x = torch.cat([x, -x, x + 1e-4 * torch.randn_like(x), torch.tensor([-0.0])]).to(dtype)[:, None]
+    fused = fuse(lambda u, v, w: getattr(u, function.__name__)(), [x[:2]] * 3, -2)
+    ours = fused(*[fused.source.arranged(x)] * 3)
+    exact = x.new_tensor([[function(value)] for value in x.flatten().tolist()])
+    torch.testing.assert_close(ours, exact, rtol=3 * torch.finfo(dtype).eps, atol=0)
+    assert ours.abs().max() == 1 and torch.equal(ours.signbit(), exact.signbit())
 
 
 UNARY = [torch.tanh, torch.relu, torch.square, torch.neg, torch.detach, torch.clone, SCALE.mul]

@@ -176,3 +176,10 @@ def test_a_closure_over_all_the_cells_is_told_what_to_change():
     with pytest.raises(RuntimeError) as raised:
         projector().cellwise(lambda u, v, w: u * areas, torch.rand(23, 4))
     assert "cell_features" in raised.value.__notes__[0]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torchscripts_own_check_of_a_trace_refuses_mixing():
+    proj = wl.portable(projector())
+    with pytest.raises(torch.jit.TracingCheckError, match="must treat each cell on its own"):
+        torch.jit.trace(lambda x: proj.cellwise(lambda u, v, w: u / u.max(), x), torch.rand(23, 4))

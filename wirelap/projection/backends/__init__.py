@@ -150,6 +150,16 @@ class Backend(Protocol):
         """`(code, constants, *inputs)`: run a `steps.Code` on inputs (rows, columns). It gives the
         stored results in that form, and the sums in float64. Without it nothing is fused."""
 
+    @property
+    def random_bits(self) -> Callable[[Tensor, Tensor, int, int, int, int], None] | None:
+        """`(out, seed, start, first, count, below)`: fill a contiguous, floating `out[row, i]` with
+        whole numbers of `count` random bits. A backend with `run_steps` has it.
+
+        Bit k is set if the top half of `mix(mix(mix(seed, row), first + k), start + i)` is less
+        than `below`. `mix(key, n)` is SplitMix64's output for the state `key + n * STRIDE`, without
+        its last shift, which leaves the top bits as they are.
+        """
+
 
 # Each device's backend, from its first use on. Tests put another backend here.
 CHOSEN: dict[torch.device, Backend] = {}

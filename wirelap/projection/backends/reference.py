@@ -19,7 +19,8 @@ from wirelap.projection.torch_private import tracing
 BLOCK = 16384  # cells
 
 # Shortcuts: `ops` composes these of the primitives below, and `cellwise` does not fuse.
-combine_gradient = softmax_gradient = mp2_and_mp3 = coincidence_gradient = run_steps = None
+combine_gradient = softmax_gradient = mp2_and_mp3 = coincidence_gradient = None
+run_steps = random_bits = None
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,

@@ -2,12 +2,20 @@
 
 A *step* is one operation on single numbers, such as an addition. `cellwise/fusing/` translates the
 user's function into a list of them, from which each backend's `codegen.py` makes one kernel.
+
+No step is random. Dropout's draws are an input of the kernel, packed into the bits of a number by
+each backend's `random_bits.py`, which computes them again for backward.
 """
 
 from typing import NamedTuple
 
 # An operation's name and the steps that it takes; or "input" or "constant", and which one.
 Step = tuple[str, tuple[int, ...]]
+
+# The draws that are packed into one number, since float32 holds that many bits exactly.
+WORD = 24
+# Steele, Lea and Flood's SplitMix64: the stride of its counter, and the factors that mix the bits.
+STRIDE, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 class Unfusable(Exception):

@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from wirelap.projection.arguments import Layout
 from wirelap.projection.backends import backend_for
-from wirelap.projection.backends.steps import Unfusable
+from wirelap.projection.backends.steps import Unfusable, require
 from wirelap.projection.cellwise import blocks, replay, traced
 from wirelap.projection.cellwise.independence import check_independence, differ, precision_of
 from wirelap.projection.cellwise.job import Job, Outcome
@@ -73,6 +73,23 @@ def _repeats(job: Job, probe: Recording, examples: list[Tensor]) -> bool:
     return not any(differ((a * 1.0).real, (b * 1.0).real, precision) for a, b in pairs)
 
 
+def _with_every_gradient(job: Job, probe: Recording) -> Any:
+    """Fuse a function that draws as if all its gradients were wanted, or raise `Unfusable`.
+
+    A kernel draws other numbers than torch does. A reentrant checkpoint calls without gradients and
+    then with them, so both calls must choose alike, and take as many numbers from the generator.
+    """
+    for draw in reversed(probe.tape.draws):
+        draw.rewind()
+    try:
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            fn, obstacle = _prepared(replace(job, all_wanted=True))
+    except (RuntimeError, Unrepeatable) as error:
+        raise Unfusable(f"it draws random numbers, and its backward is unknown: {error}") from None
+    require(not obstacle, obstacle)
+    return fn
+
+
 def _prepared(job: Job) -> tuple[Any, str]:
     """Check `fn`, and return it `Fused`; or else `Recorded`, with the reason if it was large."""
     examples = job.examples(2)
@@ -84,6 +101,8 @@ def _prepared(job: Job) -> tuple[Any, str]:
             raise Unrepeatable("it computes through NumPy or pointers, not with torch's operators")
         if job.block or not _large(job) or backend_for(job.frame.device).run_steps is None:
             return recorded, ""
+        if probe.tape.draws and not (job.all_wanted or all(job.wanted)):
+            return _with_every_gradient(job, probe), ""
         from wirelap.projection.cellwise.fusing import fuse  # which is slow to import
 
         fused = fuse(probe, examples, job.dim, identity)

@@ -5,7 +5,7 @@
     active.py      the list of pairs whose three rows are hit
     neighbors.py   the edges between those pairs
     solving.py     the Imager's iterations
-    codegen.py     a fused `cellwise` function
+    codegen.py     a fused `cellwise` function; `random_bits.py` draws its dropout
 
 They are made from `simd.py` and `loads.py` (vectors), `tiles.py` and `memory.py` (tensors as
 kernels see them) and `threads.py`. Start with docs/kernels.md, which defines the words.
@@ -33,6 +33,7 @@ from wirelap.projection.backends.cpu.coincidence.winners import (
 )
 from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.backends.cpu.neighbors import near
+from wirelap.projection.backends.cpu.random_bits import random_bits
 from wirelap.projection.plan import Plan
 
 

@@ -8,6 +8,7 @@ These kernels depend on the user's function, and are not stored on disk.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import factorial, pi
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ from wirelap.projection.backends.steps import Code
 LANES = register_bytes() // 4
 # Groups of lanes after which sums move into float64, before their rounding errors grow.
 FLUSH = 64
+# Pi in three parts. The first two have 33 bits, so their products with up to 20 bits are exact.
+_PI = 3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21
 
 
 def _intrinsic(name: str, builder: Any, *operands: Any) -> Any:
@@ -53,6 +56,44 @@ def _field(exponent: bool, builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.or_(fraction, constant(bits.type, bias << digits)), x.type)
 
 
+def _wave(name: str, builder: Any, x: Any) -> Any:
+    """sin or cos, as ± sin(r), where r is the distance from x to the nearest zero."""
+    single, doubles = x.type.element == ir.FloatType(), retyped(ir.DoubleType(), x)
+
+    def fma(a: Any, b: Any, c: Any) -> Any:
+        b, c = (constant(a.type, v) if isinstance(v, float) else v for v in (b, c))
+        return _STEPS["add"](builder, _STEPS["mul"](builder, a, b), c)
+
+    # Adding `whole` rounds to an integer, whose parity is then the lowest bit.
+    r, half, whole = builder.fpext(x, doubles), 0.5 * (name == "cos"), 1.5 * 2.0**52
+    lifted = builder.fadd(fma(r, 1 / pi, half), constant(doubles, whole))
+    turns = builder.fsub(builder.fsub(lifted, constant(doubles, whole)), constant(doubles, half))
+    for part in _PI:
+        r = fma(turns, -part, r)
+    words = retyped(ir.IntType(64), x)
+    sign = builder.shl(builder.bitcast(lifted, words), constant(words, 63))
+    r = builder.bitcast(builder.xor(builder.bitcast(r, words), sign), doubles)
+    r = builder.fptrunc(r, x.type)
+
+    square, series = builder.fmul(r, r), constant(x.type, 0.0)
+    for n in range(6 if single else 10, 0, -1):
+        series = fma(series, square, (-1) ** n / factorial(2 * n + 1))
+    size = _STEPS["abs"](builder, fma(builder.fmul(series, square), r, r))
+    one = constant(x.type, 1.0)  # which rounding could pass
+    size = builder.select(builder.fcmp_ordered(">", size, one), one, size)
+    near, before = _STEPS["copysign"](builder, size, r), builder.block
+
+    # Beyond the reach of `_PI`, the C library takes the lanes one at a time.
+    far = builder.fcmp_ordered(">", _STEPS["abs"](builder, x), constant(x.type, 2.0**20))
+    lanes = builder.bitcast(far, ir.IntType(LANES))
+    with builder.if_then(builder.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
+        exact, slow = builder.select(far, _intrinsic(name, builder, x), near), builder.block
+    value = builder.phi(x.type)
+    value.add_incoming(near, before)
+    value.add_incoming(exact, slow)
+    return value
+
+
 _STEPS: dict[str, Callable[..., Any]] = {
     "add": lambda builder, a, b: builder.fadd(a, b, flags=["contract"]),
     "mul": lambda builder, a, b: builder.fmul(a, b, flags=["contract"]),
@@ -62,6 +103,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "round": partial(_intrinsic, "rint"),
     **{name: partial(_intrinsic, name) for name in ("sqrt", "copysign", "floor", "ceil", "trunc")},
     "exp": exponential,
+    **{name: partial(_wave, name) for name in ("sin", "cos")},
     "exponent": partial(_field, True),
     "mantissa": partial(_field, False),
     "where": _where,

@@ -3,7 +3,7 @@
     cells/          kernels that read or write cell tensors: gather, scatter, softmax
     coincidence/    kernels that go from a frame to a frame along each row's runs
     active.py       the search for lit (cell, tick) pairs
-    codegen.py      the kernel of a fused `cellwise` function
+    codegen.py      the kernel of a fused `cellwise` function; `random_bits.py` draws its dropout
     launch.py       starts a kernel; `tuning.py` has the sizes that it is started with
 
 A kernel is started as many *programs*, Triton's word for a group of threads that work together on
@@ -23,6 +23,7 @@ from wirelap.projection.backends.cuda.cells.softmax import exponentials, moments
 from wirelap.projection.backends.cuda.codegen import run_steps
 from wirelap.projection.backends.cuda.coincidence.extremes import pair_extremes
 from wirelap.projection.backends.cuda.coincidence.sums import pair
+from wirelap.projection.backends.cuda.random_bits import random_bits
 from wirelap.projection.backends.reference import near  # which is sorted searches, as torch has
 
 # `ops` composes these two shortcuts of `pair` and `pair_extremes`.

@@ -78,7 +78,7 @@ _STEPS = {
     "trunc": "_copysign(tl.floor(tl.abs({0})), {0})",
     "copysign": "_copysign({}, {})",
     "where": "tl.where({} != 0, {}, {})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil", "sin", "cos")},
     **{name: f"_{name}({{}})" for name in ("round", "exp", "exponent", "mantissa")},
     **{symbol: f"tl.where({{}} {symbol} {{}}, one, zero)" for symbol in ("<", "<=", "==", "!=")},
     **{name: f"{{}}.to(tl.{name}, 'rtne').to(tl.float32)" for name in ("float16", "bfloat16")},

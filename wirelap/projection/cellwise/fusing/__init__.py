@@ -8,7 +8,7 @@ with all its features. A kernel can do that sum in registers.
 works out how each element of the results follows from the arguments (`shadow.py`, with
 `rules.py` for what each operator computes). If all the columns get the same arithmetic,
 `translate.py` lists that as steps, which the backend compiles; `kernel.py` calls the result.
-Anything else raises `Unfusable`, and torch runs the function.
+`dropout.py` supplies its random numbers. Anything else raises `Unfusable`, and torch runs it.
 """
 
 from collections.abc import Sequence
@@ -21,8 +21,9 @@ from torch import Tensor
 from wirelap.projection import torch_private
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.steps import require
+from wirelap.projection.cellwise.fusing.dropout import Masks
 from wirelap.projection.cellwise.fusing.kernel import Fused
-from wirelap.projection.cellwise.fusing.translate import Probe, translated
+from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
 from wirelap.projection.cellwise.tape import Place, once, rerun, tensors_at
@@ -66,24 +67,25 @@ def _joined(constants: Sequence[Tensor | float], like: Tensor) -> Tensor:
     return torch.cat(parts).to(accumulator(like.dtype))
 
 
-def _kernel(recording: Recording, probe: Probe, like: Tensor, dim: int) -> Fused:
-    tape = recording.tape
-    with torch.no_grad(), torch.device("cpu"):
-        found = once((dim, probe, tape.key), lambda: translated(tape, probe, dim))
-    memory = found.literals | tape.memory
+def _kernel(recording: Recording, probe: Probe, found: Translation, like: Tensor) -> Fused:
+    memory = found.literals | recording.tape.memory
     rerun(found.prelude, [], memory)
     constants: list[Any] = [
         tensors_at(x, memory) if type(x) is Place else x for x in found.constants
     ]
     pairs = zip(recording.parameters, probe.gradients[len(probe.arguments) :], strict=True)
     leaves = {x: x.detach().requires_grad_() for x, gradient in pairs if gradient is not None}
-    return found.make(constants=_joined(constants, like), parameters=leaves)
+    seed = torch.randint(2**63 - 1, (), device=like.device) if found.masks.words else None
+    return found.make(constants=_joined(constants, like), parameters=leaves, seed=seed)
 
 
-def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tensor]) -> None:
+def _check(
+    fused: Fused, recording: Recording, probe: Probe, masks: Masks, examples: list[Tensor]
+) -> None:
     """Require that the kernels give what torch did. A tape misses what is done through pointers."""
     results, seeds, gradients = tensors_at(probe[2:5], recording.tape.memory)
-    values = fused(*map(fused.source.arranged, examples[:3]), *examples[3:])
+    arguments = *map(fused.source.arranged, examples[:3]), *examples[3:]
+    values = fused.again(0, False, *arguments, words=masks.of_torch(recording.tape))
     ours = [x for x in torch_private.tree_leaves(values) if x is not None]
     sources: list[Any] = [*examples, *map(fused.parameters.get, recording.parameters)]
     pairs = [
@@ -107,9 +109,11 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
     """
     device = examples[0].device.type
     with torch.autocast(device, enabled=False):
-        probe = _with_backward(recording)
-        fused = _kernel(recording, probe, examples[0], dim)
-        check = partial(_check, fused, recording, probe, examples)
+        probe, tape = _with_backward(recording), recording.tape
+        with torch.no_grad(), torch.device("cpu"):
+            found = once((dim, probe, tape.key), lambda: translated(tape, probe, dim))
+        fused = _kernel(recording, probe, found, examples[0])
+        check = partial(_check, fused, recording, probe, found.masks, examples)
         if device in CHECKED_ALWAYS:
             check()
             return fused

@@ -1,7 +1,7 @@
 """A fused function: it hands blocks of cells to the backend's compiled steps, in place of `fn`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from wirelap.projection.arguments import Values
 from wirelap.projection.backends import backend_for
 from wirelap.projection.backends.steps import Code
+from wirelap.projection.cellwise.fusing.dropout import Word, random_words
 from wirelap.projection.cellwise.recording import as_returned
 
 
@@ -52,7 +53,7 @@ class Form(NamedTuple):
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: "Fused", hollow: bool, *inputs: Tensor) -> Tensor:
-        ctx.fused, rows = fused, inputs[: len(fused.wanted)]
+        ctx.fused, rows = fused, inputs[: len(fused.wanted) + bool(fused.words)]
         ctx.save_for_backward(*rows)
         if hollow:
             return rows[0].new_empty(()).expand(len(fused.forward.stored), rows[0].shape[1])
@@ -62,7 +63,7 @@ class _Run(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         fused, rows = ctx.fused, ctx.saved_tensors
         stored, summed = fused.run(fused.backward, *rows, grad)
-        sizes = [len(x) * wanted for x, wanted in zip(rows, fused.wanted, strict=True)]
+        sizes = [len(x) * wanted for x, wanted in zip(rows, [*fused.wanted, False], strict=False)]
         to_rows = [part if len(part) else None for part in stored.split(sizes)]
         sums = summed.split([parameter.numel() for parameter in fused.parameters])
         to_parameters = [x.view_as(p).to(p) for x, p in zip(sums, fused.parameters, strict=True)]
@@ -74,7 +75,7 @@ class Fused:
     """A `replay.StandIn` that runs kernels.
 
     A kernel sees each feature as one row, with an entry for every column. It reads the rows of the
-    arguments, and in backward also those of the results' gradients.
+    arguments, then dropout's words, and in backward also the rows of the results' gradients.
     """
 
     constants: Tensor  # the parameters and numbers that `fn` used, as they were then
@@ -87,6 +88,9 @@ class Fused:
     parameters: dict[Tensor, Tensor]  # each one that gets a gradient, and its leaf
     forward: Code
     backward: Code
+    words: Sequence[Word]  # of dropout's draws
+    seed: Tensor | None  # which they follow from
+    _starts: list[int] = field(default_factory=lambda: [0])  # each block's first cell
 
     @property
     def per_cell(self) -> int:
@@ -108,16 +112,25 @@ class Fused:
         return features.reshape(cells, -1).T.reshape(-1, *along).expand(-1, *lengths).flatten(1)
 
     def __call__(self, *arguments: Tensor) -> Values:
-        return self.again(0, False, *arguments)
+        self._starts.append(self._starts[-1] + arguments[0].shape[2])
+        return self.again(len(self._starts) - 2, False, *arguments)
 
     def settle(self) -> None:
         """There is nothing to file: every block goes through the same kernel."""
 
-    def again(self, number: int, hollow: bool, *arguments: Tensor) -> Values:
-        """Take planes that `source` has arranged, and return what `fn` would."""
+    def again(self, number: int, hollow: bool, *arguments: Tensor, words: Any = None) -> Values:
+        """Take planes that `source` has arranged, and return what `fn` would.
+
+        `words` stands in for the draws.
+        """
         real = self.constants.dtype
         rows = [plane.flatten(1).to(real) for plane in arguments[:3]]
         rows += [self._spread(features.to(real)) for features in arguments[3:]]
+        if self.seed is not None:
+            if words is None:
+                like = rows[0][0].view(arguments[0].shape[1:])
+                words = random_words(self.words, self.seed, self._starts[number], like)
+            rows.append(words.to(rows[0]))
         out = _Run.apply(self, hollow, *rows, *self.parameters.values()).to(self.dtype)
         parts = [out] if self.given is None else out.split(self.result.features)
         return as_returned([self.result.tensor(part) for part in parts], self.given)

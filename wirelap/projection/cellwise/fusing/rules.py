@@ -136,6 +136,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "neg": operator.neg,
     **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "trunc")},
+    **{name: partial(apply, name) for name in ("sin", "cos")},
     "round.default": partial(apply, "round"),
     "log2": lambda x: elementary.log(x) * (1 / log(2)),
     "log10": lambda x: elementary.log(x) * (1 / log(10)),

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.cellwise.fusing.dropout import Masks
 from wirelap.projection.cellwise.fusing.program import LONGEST, UNSET, ZERO, Program
 from wirelap.projection.cellwise.fusing.rules import COMPARISONS, FILLS, MOVES, RULES
 from wirelap.projection.cellwise.fusing.symbols import Symbols, apply, is_sum, symbolic
-from wirelap.projection.cellwise.tape import Call, Place, Tape, each_place, places_in
+from wirelap.projection.cellwise.tape import Call, Place, Tape, by_name, each_place, places_in
 from wirelap.projection.torch_private import decomposition, signature, tree_leaves, tree_map_only
 
 _ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -28,6 +29,7 @@ class Shadow:
 
     def __init__(self, tape: Tape, program: Program) -> None:
         self.tape, self.program = tape, program
+        self.masks: Masks | None = None  # while the function may draw: not in its backward
         # The calls, within torch's decompositions, that compute constants from other constants.
         self.prelude: list[Call] = []
         # For each storage, its type, and a (2, length) tensor of steps and tags.
@@ -70,7 +72,10 @@ class Shadow:
         name, _, _, written, random = signature(call.op)
         inputs, outputs = places_in((call.args, call.kwargs)), places_in(call.result)
         symbolic_input = any(x.storage in self._storages for x in inputs)
-        require(not random, "it draws random numbers")
+        if random:
+            require(symbolic_input and not decomposed, "it draws random numbers")
+            self._store(name, call.result, self._dropout(name, call))
+            return
         require(outputs or not symbolic_input, "it looks at a tensor's values")
         if written:
             ours = name.endswith("_") and outputs and outputs[0].storage in self._storages
@@ -79,11 +84,26 @@ class Shadow:
         if not call.computes:
             return
         if "empty" in name.split("_"):
-            self._view(call.result)
+            view = self._view(call.result)
+            if name == "empty_like" and symbolic_input:  # as dropout makes its mask
+                view[1] = self._view(inputs[0])[1]
         elif name in FILLS or symbolic_input:
             self._store(name, call.result, self._evaluate(name, call))
         elif decomposed:
             self.prelude.append(call)
+
+    def _dropout(self, name: str, call: Call) -> Any:
+        """Dropout is `bernoulli_` and two products on a CPU, and `native_dropout` on a GPU."""
+        named = by_name(call.op, call.args, dict(call.kwargs))
+        known = name == "bernoulli_" or (name == "native_dropout" and named["train"] is not False)
+        chance = named.get("p", 0.5)
+        if not (self.masks and known) or named.get("generator") or type(chance) is Place:
+            raise Unfusable("it draws random numbers")
+        x = self.read(call.args[0])
+        if name == "bernoulli_":
+            return self.masks.drawn(x, chance)
+        mask = self.masks.drawn(x, 1 - chance)
+        return x * mask * (1 / (1 - chance) if chance < 1 else 0), mask
 
     def _evaluate(self, name: str, call: Call) -> Any:
         require(call.op.namespace in ("aten", "prims"), "it calls an operator with no rule")

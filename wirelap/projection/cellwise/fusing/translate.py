@@ -14,6 +14,7 @@ import torch
 
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.cellwise.fusing.dropout import Masks
 from wirelap.projection.cellwise.fusing.kernel import Form, Fused
 from wirelap.projection.cellwise.fusing.program import ZERO, Program
 from wirelap.projection.cellwise.fusing.shadow import Shadow
@@ -42,6 +43,7 @@ class Translation(NamedTuple):
     constants: list[Place | float]
     prelude: list[Call]  # computes those of the constants that are not on the probe's tape
     literals: Memory  # the tensors that the prelude starts from, besides the probe's
+    masks: Masks
 
 
 def _steps_by_feature(form: Form, symbols: Symbols) -> list[int]:
@@ -112,7 +114,9 @@ class _Guess:
     def translation(self, dim: int) -> Translation:
         probe, arguments = self._probe, self._arguments()
         calls = self.shadow.tape.calls
+        masks = self.shadow.masks = Masks(self._rows, self._tags)
         self.shadow.follow(calls[: probe.forward_end])
+        self.shadow.masks, self._rows = None, self._rows + len(masks.words)
         results, forms = [], set()
         for place, seed in zip(probe.results, probe.seeds, strict=True):
             symbols = self.shadow.read(place)
@@ -139,12 +143,13 @@ class _Guess:
             dtype=probe.results[0].dtype,
             given=probe.given,
             wanted=[gradient is not None for gradient in own],
+            words=masks.words,
             forward=self._program.extract(results, []),
             backward=self._program.extract(stored, summed),
         )
         tape = self.shadow.tape
         literals = {n: tape.memory[n] for n in tape.memory.keys() - tape.own if n >= probe.storages}
-        return Translation(make, self._program.constants, self.shadow.prelude, literals)
+        return Translation(make, self._program.constants, self.shadow.prelude, literals, masks)
 
 
 def translated(tape: Tape, probe: Probe, dim: int) -> Translation:

@@ -7,6 +7,7 @@ from torch import nn
 
 import wirelap as wl
 from tests.imaging.test_hits import MAPS
+from wirelap.projection import pages
 
 
 def by_definition(layer, cells, frame):
@@ -42,8 +43,13 @@ KINDS = {
 }
 
 
+@pytest.fixture(params=["small", "as if large"])
+def either_size(request, monkeypatch):
+    monkeypatch.setattr(pages, "LARGE", 2**20 if request.param == "small" else 1)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_equals_its_definition(kind, device):
+def test_equals_its_definition(kind, device, either_size):
     cells = KINDS[kind]()
     layer, frame = made(cells)
     expected = with_gradients(lambda x: by_definition(layer, cells, x), layer, frame)
@@ -62,7 +68,19 @@ def test_a_frame_may_be_an_array():
     assert torch.equal(layer(frame.numpy()), layer(frame))
 
 
-def test_autocast():
+def test_second_derivatives(either_size):
+    layer, frame = made(MAPS[0], ticks=1)
+    names = [name for name, _ in layer.named_parameters()]
+
+    def call(x, *values):
+        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), x)
+
+    inputs = frame.requires_grad_(), *layer.parameters()
+    assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+def test_autocast(either_size):
     layer, frame = made(MAPS[0], dtype=torch.float32)
     with torch.autocast("cpu"):
         out = layer(frame)
@@ -72,7 +90,7 @@ def test_autocast():
     assert all(p.grad.any() for p in layer.parameters())
 
 
-def test_compile_and_portable():
+def test_compile_and_portable(either_size):
     layer, frame = made(MAPS[1])
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, CoarseMap
+from wirelap.models.plane_linear import plane_linear
 from wirelap.projection import PersistentIndex, Projector
 from wirelap.projection.inputs import Array, tensors
 
 
-def _applied(layer: Any, x: Tensor) -> Tensor:
-    """A linear layer along the features of (batch, features, rows, ticks), without moving them."""
-    weight, flat = layer.weight.expand(x.shape[0], -1, -1), x.flatten(2)
-    y = weight.bmm(flat) if layer.bias is None else layer.bias[:, None].baddbmm(weight, flat)
-    result: Tensor = y.view(x.shape[0], layer.out_features, x.shape[2], x.shape[3])
-    return result
+def _applied(layers: Any, x: Tensor, sizes: list[int]) -> Tensor:
+    """Each linear layer along the features of so many rows."""
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    stacked = None if biases[0] is None else torch.stack(biases)
+    return plane_linear(x, sizes, torch.stack(weights), stacked)
 
 
 class CellConv(nn.Module):
@@ -80,15 +80,14 @@ class CellConv(nn.Module):
                 f"the layer takes (batch, {expected[0]} features, {expected[1]} channels, ticks), "
                 f"not {tuple(x.shape)}"
             )
-        planes = (x.index_select(2, self.order) if self._moves else x).split(self._plane_sizes, 2)
+        x = x.index_select(2, self.order) if self._moves else x
         own, partner = (
-            torch.cat([_applied(layer, y) for layer, y in zip(layers, planes, strict=True)], 2)
-            for layers in (self.own, self.partner)
+            _applied(layers, x, self._plane_sizes) for layers in (self.own, self.partner)
         )
         hidden = own.add_(self.projector.coincidence(partner, "amax", combine="sum").mp2).relu_()
         if self._gaps:
             hidden = hidden.masked_fill(~self.has_cells[:, None], 0)
-        result = _applied(self.out, hidden)
+        result = _applied([self.out], hidden, [self.channels])
         return result.index_select(2, self.inverse) if self._moves else result
 
 

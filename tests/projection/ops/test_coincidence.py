@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
+from wirelap.projection import pages
 from wirelap.projection.backends import cpu
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.coincidence import plan as visits
 from wirelap.projection.backends.cpu.coincidence import tasks
 from wirelap.projection.coincidence import Coincidence
-from wirelap.projection.ops import coincidence
 from wirelap.projection.plan import planned
 
 INDEXES = {"staircase": oracle.staircase_index(), "random": (oracle.random_index(), 23)}
@@ -185,10 +185,21 @@ def test_cpu_on_repeated_cells_and_planes_that_share_rows(small_bundles, size, c
         check((index, size), "cpu", -2, frame, reduce, gradients=False)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_cpu_in_bundles_whose_planes_share_rows(small_bundles, seed):
+    """A row is then kept by its own bundle, and two visits add to it at once."""
+    torch.manual_seed(seed)
+    index = (lattice(41)[0][torch.randperm(3)] + torch.randint(41, (3, 1))) % 45
+    assert visits.quickest(planned(index, 45)).width == visits.WIDTH
+    frame = torch.randint(4, (1, 45, 37)).float()
+    check((index, 45), "cpu", -2, frame, "sum", gradients=False)
+    check((index, 45), "cpu", -2, frame * torch.rand(frame.shape), "amax", gradients=False)
+
+
 def max_plus_by_bundles(index, size, frame, *grads):
     """`mp2`, `mp3` and the frame's gradient, from the kernels that note their winners."""
     plan, runs = planned(index, size), torch.empty(frame.shape, dtype=torch.int32)
-    assert plan.derived(visits.quickest).width == visits.WIDTH
+    assert plan.derived(visits.quickest).width == (1 if visits.MANY else visits.WIDTH)
     results = cpu.mp2_and_mp3(plan, frame, "amax", "sum", runs)
     plain = cpu.mp2_and_mp3(plan, frame, "amax", "sum")
     torch.testing.assert_close(results, plain, rtol=0, atol=0, equal_nan=True)
@@ -204,7 +215,7 @@ def max_plus_plainly(index, size, frame):
 @pytest.mark.parametrize(("used", "count"), [([0], 1), ([1], 5), ([0, 1], 2)])
 def test_cpu_max_plus_in_bundles(small_bundles, monkeypatch, used, count):
     monkeypatch.setattr(threads, "threads_for", lambda _: count)
-    index, size = lattice(33)
+    index, size = lattice(41)
     frame, weights = torch.randn(1, size, 37) - 3, torch.randn(2, 1, size, 37).relu()
     grads = [weights[i] if i in used else None for i in range(2)]
     expected = max_plus_plainly(index, size, frame.requires_grad_())
@@ -214,8 +225,10 @@ def test_cpu_max_plus_in_bundles(small_bundles, monkeypatch, used, count):
 
 
 @pytest.mark.parametrize("specials", [(), (-torch.inf,) * 150, (torch.nan, torch.inf, -torch.inf)])
-def test_cpu_max_plus_gives_a_tie_to_one_of_the_tied_cells(small_bundles, specials):
-    index, size = lattice(33)
+@pytest.mark.parametrize("many", [0, 2**20], ids=["bundles", "single runs"])
+def test_cpu_max_plus_gives_a_tie_to_one_of_the_tied_cells(small_bundles, specials, many):
+    visits.MANY = many  # which the fixture restores
+    index, size = lattice(41)
     frame = awkward(1, size, 37, specials=specials)
     frame[:, 40:60] = 0  # A row of zeros is no reason to skip a sum.
     row, column = torch.randint(size - 1, (37,)), torch.arange(37)
@@ -260,7 +273,7 @@ def test_cpu_on_large_indices(dtype, ticks, layout):
 @pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
 @pytest.mark.parametrize("tracked", [False, True])
 def test_large_results_match_small_ones(monkeypatch, dim, reduce, tracked):
-    monkeypatch.setattr(coincidence, "LARGE", 1)
+    monkeypatch.setattr(pages, "LARGE", 1)
     index, size = INDEXES["staircase"]
     check((index, size), "cpu", dim, torch.randn(2, size, 37), reduce, True, gradients=tracked)
 

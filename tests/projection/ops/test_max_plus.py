@@ -8,16 +8,18 @@ import torch
 import wirelap as wl
 from tests.projection import oracle
 from tests.projection.compare import agree, awkward
+from wirelap.projection.backends import backend_for, cpu
 
 STAIRS, SIZE = oracle.staircase_index(4)
 INDEXES = {"staircase": STAIRS, "random": oracle.random_index(SIZE, 40), "empty": STAIRS[:, :0]}
 
 
-def check(index, frame, device, dim=-2, **options):
+def check(index, frame, device, dim=-2, ties=False):
     proj = wl.Projector.from_cells_chans(index, SIZE, dim).to(device)
     ours, plain = partial(proj.coincidence, combine="sum"), partial(oracle.max_plus, index)
-    for gradients in (False, True):
-        agree(ours, plain, [frame], device, dim, gradients, **options)
+    # The CPU's kernels may pick any tied cell; `test_coincidence.py` checks that they pick one.
+    for gradients in {False, not (ties and backend_for(torch.device(device)) is cpu)}:
+        agree(ours, plain, [frame], device, dim, gradients)
 
 
 @pytest.mark.parametrize(("name", "ticks"), [("staircase", 37), ("random", 1), ("empty", 2)])
@@ -29,7 +31,7 @@ def test_signed_frames(device, dim, name, ticks):
 def test_ties_infinities_and_nan(device, specials):
     frame = awkward(1, SIZE, 33, specials=specials)
     frame[:, -1] = torch.nan  # in a row with no cells
-    check(STAIRS, frame, device)
+    check(STAIRS, frame, device, ties=True)
 
 
 def test_a_portable_copy_and_a_coarse_map():

@@ -8,28 +8,15 @@ composed of the primitives `pair` and `pair_extremes`.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from wirelap.projection import operators, torch_private
+from wirelap.projection import operators, pages
 from wirelap.projection.ops import linear
+from wirelap.projection.pages import room
 from wirelap.projection.plan import Entries
 
-LARGE = 2**22  # elements; from about here, every new tensor takes fresh pages from the system
 _COMBINE: dict[str, Any] = {"prod": torch.mul, "sum": torch.add}
-
-
-def _room(like: Tensor) -> Tensor | None:
-    """Memory for a large result, as the `out` of a torch operation; or None for torch's own.
-
-    NumPy asks for huge pages, and torch does not. That makes an exclusive or mean coincidence of
-    a real ProtoDUNE frame 1.6 to 2.2 times faster.
-    """
-    wanted = torch_private.plain([like]) and like.numel() >= LARGE and like.is_cpu
-    if not wanted or torch_private.tracked(like):
-        return None
-    return torch.from_numpy(np.empty_like(like.numpy(force=True), order="C"))
 
 
 def _extremes(entries: Entries, frame: Tensor, combine: str) -> tuple[Tensor, Tensor]:
@@ -55,7 +42,7 @@ class _Amax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, frame: Tensor, entries: Entries, combine: str, kernel: Any) -> Any:
         ctx.entries, ctx.combine = entries, combine
-        noted = frame.new_empty(frame.shape, dtype=torch.int32) if combine == "sum" else None
+        noted = pages.empty(frame, frame.shape, torch.int32) if combine == "sum" else None
         ctx.save_for_backward(frame, noted)
         ctx.set_materialize_grads(False)
         return kernel(entries.plan, frame, "amax", combine, noted)
@@ -87,7 +74,7 @@ def _at_once(entries: Entries, frame: Tensor, reduce: str, combine: str) -> Any:
         return None
     kernel = operators.shortcuts(entries, frame.detach()).mp2_and_mp3
     # Backward reads a copy, so that `x += coincidence(x).mp2` keeps its gradient.
-    return kernel and _Amax.apply(frame.clone(), entries, combine, kernel)  # type: ignore[no-untyped-call]
+    return kernel and _Amax.apply(pages.copied(frame), entries, combine, kernel)  # type: ignore[no-untyped-call]
 
 
 def _composed(entries: Entries, frame: Tensor, reduce: str, combine: str) -> tuple[Tensor, Tensor]:
@@ -96,13 +83,13 @@ def _composed(entries: Entries, frame: Tensor, reduce: str, combine: str) -> tup
         return _extremes(entries, frame, combine)
     total = linear.pair(entries, frame)
     if reduce == "mean":
-        total = torch.div(total, operators.counts(entries).clamp_min(1), out=_room(frame))
+        total = torch.div(total, operators.counts(entries).clamp_min(1), out=room(frame))
     return total, total
 
 
 def _without_gaps(entries: Entries, frame: Tensor) -> Tensor:
     """The frame, with 0 in the rows that have no cells."""
-    return torch.where(operators.counts(entries) == 0, frame.new_zeros(()), frame, out=_room(frame))
+    return torch.where(operators.counts(entries) == 0, frame.new_zeros(()), frame, out=room(frame))
 
 
 def of_floats(
@@ -115,10 +102,10 @@ def of_floats(
         mp2, mp3 = both
     else:
         mp2, factor = _composed(entries, frame, reduce, combine)
-        mp3 = _COMBINE[combine](own, factor, out=_room(frame))
+        mp3 = _COMBINE[combine](own, factor, out=room(frame))
     if exclusive:
-        rest = torch.sub(frame.new_ones(()), own, out=_room(frame))
-        mp2 = torch.mul(mp2, rest, out=_room(frame))
+        rest = torch.sub(frame.new_ones(()), own, out=room(frame))
+        mp2 = torch.mul(mp2, rest, out=room(frame))
     return mp2, mp3
 
 

@@ -15,6 +15,8 @@ kernels see them) and `threads.py`. Start with docs/kernels.md, which defines th
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,12 +27,9 @@ from wirelap.projection.backends.cpu.cells.scatter import scatter
 from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments, softmax_gradient
 from wirelap.projection.backends.cpu.codegen import run_steps
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
+from wirelap.projection.backends.cpu.coincidence.max_plus import fill_noting, sum_gradient
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
-from wirelap.projection.backends.cpu.coincidence.winners import (
-    coincidence_gradient,
-    fill_noting,
-    winning_rows,
-)
+from wirelap.projection.backends.cpu.coincidence.winners import product_gradient, winning_rows
 from wirelap.projection.backends.cpu.memory import fresh, zeros
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.backends.cpu.random_bits import random_bits
@@ -54,6 +53,14 @@ def mp2_and_mp3(
     else:
         fill_sums(plan, frame, first, second)
     return mp2, mp3
+
+
+def coincidence_gradient(
+    plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any, combine: str, noted: Any
+) -> Tensor:
+    if combine == "sum":
+        return sum_gradient(plan, frame, to_mp2, to_mp3, noted)
+    return product_gradient(plan, frame, to_mp2, to_mp3)
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:

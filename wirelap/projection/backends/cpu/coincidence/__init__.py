@@ -10,8 +10,9 @@ With `combine="sum"`, read `+` for that product throughout.
     sums.py       sums of products, and the bool coincidence
     extremes.py   the greatest and least products
     winners.py    the cells that have those, and the gradient of an amax
+    max_plus.py   the greatest sums in training, and their gradient
 
-The last three are the operations. `cpu/__init__.py` calls them, and each hands its arithmetic for
+The last four are the operations. `cpu/__init__.py` calls them, and each hands its arithmetic for
 one tile to the loop in `tasks.py`. `backends/runs.py` finds single runs, for CUDA too.
 
 docs/kernels.md defines the words, and shows how a coincidence walks its runs.

@@ -11,6 +11,9 @@ A visit is some successive bundles of the same rows, whose totals stay in regist
 Neighbouring rows cross the same wires at about the same place, so `ROWS` of them take turns, visit
 by visit, and the windows that they share stay in the L1 cache.
 
+The bundles of the first plane hold every cell once, so they can serve the plane of their kept rows
+too. Their visits are marked `MUTUAL`, and those of that other plane, then not needed, `SPARE`.
+
 An index has two orders. `quickest` serves wherever only values are wanted. `in_order` has single
 runs in the order of their cells, so that the first of tied cells can win.
 """
@@ -19,22 +22,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wirelap.projection.backends.compiling import helper, kernel
+from wirelap.projection.backends.compiling import helper, kernel, register_bytes
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.memory import Array
 from wirelap.projection.backends.runs import LONGEST, runs_of, window_type
 from wirelap.projection.plan import Plan
 
-WIDTH = 4  # rows in a bundle; a power of two
+WIDTH = register_bytes() // 8  # rows in a bundle: 8 with AVX-512, and otherwise 4
 VISIT = 32  # bundles in a visit, as a rule
 ROWS = 64  # rows whose visits take turns; a task has whole such groups
 SAMPLE = 2**15  # about as many cells are tried before the whole index is bundled
 MANY = 2**15  # entries, below which no special plan or kernel repays its making
 
-# A visit has the bundles `start` to `stop`, of the rows from `row` on. The rest lets `walk.py` skip
-# zeros: the ranges of its kept and its moving rows, and a `heading` of 1 or -1 if the kept row
-# moves on by that much from each bundle to the next, or else 0.
-_FIELDS = "row start stop least_kept most_kept least_moving most_moving heading"
+OWN, MUTUAL, SPARE = range(3)  # a visit's `role`
+
+# A visit has the bundles `start` to `stop`, of the rows from `row` on. The fields after `role` let
+# `walk.py` skip zeros: the ranges of its kept and its moving rows, and a `heading` of 1 or -1 if
+# the kept row moves on by that much from each bundle to the next, or else 0.
+_FIELDS = "row start stop role least_kept most_kept least_moving most_moving heading"
 _VISIT = np.dtype([(name, np.int32) for name in _FIELDS.split()])
 
 
@@ -51,6 +56,7 @@ class _Bundles(NamedTuple):
 
     rows: Array  # (bundles,): the first row of each
     numbers: Array  # (bundles, 1 + WIDTH): the kept row and the windows
+    kept: int  # the plane of the kept rows
 
 
 def _blank(size: int) -> int:
@@ -107,14 +113,14 @@ def _bundles(index: Array, roles: list[int], size: int) -> _Bundles:
     keys.sort()
     # Room for the worst case, of which the pages that are not written cost nothing.
     numbers = np.empty((len(keys), 1 + WIDTH), window_type(size))
-    out = _Bundles(np.empty(len(keys), np.int32), numbers)
+    out = _Bundles(np.empty(len(keys), np.int32), numbers, roles[1])
     count = _fill_bundles(keys, bits, size, _blank(size), out)
-    return _Bundles(out.rows[:count], out.numbers[:count])
+    return _Bundles(out.rows[:count], out.numbers[:count], out.kept)
 
 
 def _saves_loads(planes: list[_Bundles], size: int) -> bool:
     """A bundle loads a kept row and `WIDTH` windows, blank or not; a run by itself loads two."""
-    runs = sum(np.count_nonzero(numbers != _blank(size)) - len(numbers) for _, numbers in planes)
+    runs = sum(np.count_nonzero(numbers != _blank(size)) - len(rows) for rows, numbers, _ in planes)
     return bool(sum(plane.numbers.size for plane in planes) < 2 * runs)
 
 
@@ -144,7 +150,7 @@ def _bundled(index: Array, size: int) -> list[_Bundles] | None:
 
 @kernel
 def _describe(visits: Array, bundles: Array, firsts: Array, blank: int) -> None:
-    """Work out each visit's later fields from its first three, and fill in `firsts`."""
+    """Work out each visit's later fields from its first ones, and fill in `firsts`."""
     size = len(firsts)
     for visit in visits:
         least, most, lowest, highest = size, 0, size, 0
@@ -165,10 +171,12 @@ def _describe(visits: Array, bundles: Array, firsts: Array, blank: int) -> None:
         visit.heading = 1 if rises else -1 if falls else 0
 
 
-def _arranged(size: int, bundles: Array, starts: Array, rows: Array, turns: Array) -> Order:
+def _arranged(
+    size: int, bundles: Array, starts: Array, rows: Array, turns: Array, roles: Array | int = OWN
+) -> Order:
     """Describe the visits that begin at the bundles `starts`, and sort each group's by `turns`."""
     visits, firsts = np.empty(len(starts), _VISIT), np.full(size, -1, np.int32)
-    visits["row"], visits["start"] = rows, starts
+    visits["row"], visits["start"], visits["role"] = rows, starts, roles
     visits["stop"] = np.append(starts[1:], len(bundles))
     _describe(visits, bundles, firsts, _blank(size))
     visits = visits[np.lexsort((turns, rows // ROWS))]
@@ -191,7 +199,8 @@ def quickest(plan: Plan) -> Order:
     """Bundles of `WIDTH` rows where they gain. A visit then covers a range of `VISIT` kept rows."""
     if (planes := _bundled(plan.index.numpy(), plan.size)) is None:
         return plan.derived(in_order)
-    rows, bundles = map(np.concatenate, zip(*planes, strict=True))
-    turns = bundles[:, 0] // VISIT
-    starts = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]) | (turns[1:] != turns[:-1])))
-    return _arranged(plan.size, bundles, starts, rows[starts], turns[starts])
+    rows, bundles = (np.concatenate([plane[i] for plane in planes]) for i in range(2))
+    roles = np.array([MUTUAL, SPARE, OWN] if planes[0].kept == 1 else [MUTUAL, OWN, SPARE], np.int8)
+    marks = rows, bundles[:, 0] // VISIT, roles.repeat([len(plane.rows) for plane in planes])
+    starts = np.flatnonzero(np.append(True, np.any([m[1:] != m[:-1] for m in marks], axis=0)))
+    return _arranged(plan.size, bundles, starts, *(mark[starts] for mark in marks))

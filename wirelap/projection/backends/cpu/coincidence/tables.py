@@ -52,6 +52,12 @@ def joined(join: int, x: Lanes, y: Lanes) -> Lanes:
 
 
 @helper
+def blank(like: Lanes, job: Job) -> Lanes:
+    """The product that changes no sum, and no greatest in a PLAIN tile."""
+    return filled(like, -np.inf if job.adds else 0.0)
+
+
+@helper
 def set_blank(windows: Array, value: Lanes, job: Job) -> None:
     """The blank window's products must change no total: 0 or -inf where that cannot win, or NaN."""
     store(windows, (LONGEST * job.size - 1) * job.lanes, value)
@@ -67,7 +73,7 @@ def fill_windows(windows: Array, tile: Array, join: int, job: Job) -> None:
         for extra in range(1, LONGEST):
             window = joined(join, load(tile, min(row + extra, size - 1) * lanes, zero), window)
             store(windows, (extra * size + row) * lanes, window)
-    set_blank(windows, filled(zero, -np.inf) if job.adds else zero, job)
+    set_blank(windows, blank(zero, job), job)
 
 
 @helper

@@ -87,8 +87,8 @@ def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
 
 @cache
 def _kernel(body: Any, lanes: int, width: int, kind: Any, adds: bool, numbered: bool) -> Any:
-    # Winners take as many registers again as the totals do.
-    half = lanes * width // (2 if width > 1 or (numbered and lanes > 8) else 1)
+    # AVX2 has too few registers for two totals of a bundle, and winners take as many again.
+    half = lanes * width // (2 if width == 4 or (numbered and lanes > 8) else 1)
     span = lanes * width
 
     def loop(task: Any, memory: Array, counts: Array, won: Array, fields: Any, rest: Any) -> None:

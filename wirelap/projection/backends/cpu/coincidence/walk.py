@@ -2,7 +2,7 @@
 
 A bundle costs one load of its kept row, one load of a window for each of its rows, and one product.
 Those rows' totals lie side by side in one vector, which stays in registers for the whole visit.
-There are three loops, of which the tile's `kind_of` picks the quickest that is right for it.
+There are three walks, of which the tile's `kind_of` picks the quickest that is right for it.
 
 For an extreme, an int32 tile `won`, unless it is None, records the first bundle that reached it.
 """
@@ -14,14 +14,14 @@ import numpy as np
 from wirelap.projection.backends.compiling import helper, subroutine
 from wirelap.projection.backends.cpu import simd
 from wirelap.projection.backends.cpu.coincidence import tables
-from wirelap.projection.backends.cpu.coincidence.plan import VISIT, Order
+from wirelap.projection.backends.cpu.coincidence.plan import MUTUAL, OWN, SPARE, VISIT, Order
 from wirelap.projection.backends.cpu.coincidence.tables import GREATEST, LEAST, SUM, joined
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, Table
 from wirelap.projection.backends.cpu.loads import item, load, load_rows, on_stack, prefetch, store
 from wirelap.projection.backends.cpu.memory import Array
 from wirelap.projection.backends.cpu.simd import Lanes, filled, higher, lower, where
 
-LISTED = 768  # numbers, three to a visit, that `_list_visits` gives at a time
+LISTED = 1024  # numbers, four to a visit, that `_list_visits` gives at a time
 
 
 @helper
@@ -30,6 +30,12 @@ def _products(kept: Array, windows: Array, bundle: int, first: int, like: Lanes,
     numbers, at = job.order.bundles, bundle * (1 + job.width)
     x = simd.repeated(load(kept, item(numbers, at) * job.lanes, job.zero), like)
     return tables.combined(x, load_rows(windows, numbers, at + 1 + first, job.zero, like), job)
+
+
+@helper
+def _noted(wins: Lanes, bundle: int, winner: Lanes) -> Lanes:
+    """`bundle` where it wins. Left to itself, LLVM would broadcast it anew for each register."""
+    return where(wins, simd.opaque(filled(winner, bundle)), winner)
 
 
 @helper
@@ -64,22 +70,57 @@ def _nonzero_bundles(visit: Any, kept: Table, moving: Table) -> tuple[int, int]:
 
 
 @subroutine
-def _list_visits(listed: Array, order: Order, visits: range, kept: Table, moving: Table) -> int:
-    """List the first row and the range of bundles of each visit that is worth making, and return
-    the length of the list. In a sparse tile those bundles lie far apart, so start to fetch them."""
+def _list_visits(
+    listed: Array, order: Order, visits: range, kept: Table, moving: Table, mutual: bool
+) -> int:
+    """List the first row, the range of bundles and the role of each visit that is worth making, and
+    return the length of the list. In a sparse tile those bundles lie far apart, so fetch them."""
     count, sparse, size = 0, _is_sparse(kept) or _is_sparse(moving), 1 + order.width
     for number in visits:
         visit = order.visits[number]
-        start, stop = visit.start, visit.stop
+        start, stop, role = visit.start, visit.stop, visit.role if mutual else OWN
+        if role == SPARE:
+            continue
         if sparse:
             start, stop = _nonzero_bundles(visit, kept, moving)
             if start == stop:
                 continue
             for at in range(start * size, stop * size + 31, 32):
                 prefetch(order.bundles, at)
-        listed[count], listed[count + 1], listed[count + 2] = visit.row, start, stop
-        count += 3
+        listed[count], listed[count + 1] = visit.row, role
+        listed[count + 2], listed[count + 3] = start, stop
+        count += 4
     return count
+
+
+@helper
+def _plainly_joined(join: int, x: Lanes, total: Lanes, job: Job) -> Lanes:
+    """Floats that are not negative compare as their bits do, which is quicker."""
+    return higher(x, total) if join == GREATEST and not job.adds else joined(join, x, total)
+
+
+@helper
+def _visit_mutually(
+    row: int, bundles: range, join: int, kept: Table, moving: Table, job: Job
+) -> None:
+    """A visit in which each window also serves its kept row, times the window's own row.
+
+    Loads are what is scarce, so a dense ProtoDUNE frame takes a quarter less time.
+    """
+    lanes, zero, zeros, numbers = job.lanes, job.zero, job.zeros, job.order.bundles
+    own, total = load(kept.windows, row * lanes, zeros), tables.blank(zeros, job)
+    for bundle in bundles:
+        at = item(numbers, bundle * (1 + job.width)) * lanes
+        windows = load_rows(moving.windows, numbers, bundle * (1 + job.width) + 1, zero, zeros)
+        x, other = simd.repeated(load(kept.windows, at, zero), zeros), load(job.top, at, zero)
+        total = _plainly_joined(join, tables.combined(x, windows, job), total, job)
+        for product in simd.pieces(tables.combined(own, windows, job), zero):
+            other = _plainly_joined(join, product, other, job)
+        store(job.top, at, other)
+    # The kept rows may be among these rows, so their totals are read only now.
+    store(
+        job.top, row * lanes, _plainly_joined(join, total, load(job.top, row * lanes, zeros), job)
+    )
 
 
 @helper
@@ -88,22 +129,26 @@ def walk(won: Array | None, join: int, kept: Table, moving: Table, job: Job) -> 
     lanes, zeros, sparse = job.lanes, job.zeros, _is_sparse(kept) or _is_sparse(moving)
     # A sum in one register would wait for each addition, so two take turns.
     alternates = join == SUM and job.width * lanes <= 8
+    # A mutual visit needs AVX-512's registers, and may write to any row.
+    mutual = won is None and job.width == 8 and len(job.rows) == job.size and not sparse
     listed = on_stack(np.int64, LISTED)
-    for first in range(job.visits.start, job.visits.stop, LISTED // 3):
-        visits = range(first, min(first + LISTED // 3, job.visits.stop))
-        for at in range(0, _list_visits(listed, job.order, visits, kept, moving), 3):
-            row, start, stop = item(listed, at), item(listed, at + 1), item(listed, at + 2)
+    for first in range(job.visits.start, job.visits.stop, LISTED // 4):
+        visits = range(first, min(first + LISTED // 4, job.visits.stop))
+        for at in range(0, _list_visits(listed, job.order, visits, kept, moving, mutual), 4):
+            row, start, stop = item(listed, at), item(listed, at + 2), item(listed, at + 3)
             if not sparse:
                 _foresee(stop, job)
+            if mutual and item(listed, at + 1) == MUTUAL:
+                _visit_mutually(row, range(start, stop), join, kept, moving, job)
+                continue
             total, spare = load(job.top, row * lanes, zeros), zeros
             if won is not None:
                 winner = load(won, row * lanes, zeros)
             for bundle in range(start, stop):
                 product = _products(kept.windows, moving.windows, bundle, 0, zeros, job)
                 if won is not None:  # A shared comparison would make the total wait for it.
-                    winner = where(simd.opaque(product) > total, filled(winner, bundle), winner)
-                by_bits = join == GREATEST and not job.adds
-                total = higher(product, total) if by_bits else joined(join, product, total)
+                    winner = _noted(simd.opaque(product) > total, bundle, winner)
+                total = _plainly_joined(join, product, total, job)
                 if alternates:
                     total, spare = spare, total
             store(job.top, row * lanes, simd.plus(spare, total) if alternates else total)
@@ -151,8 +196,8 @@ def walk_signed(top_won: Array | None, bottom_won: Array | None, job: Job) -> No
                 q = _products(highs, lows, bundle, member, like, job)
                 p, q = joined(GREATEST, p, q), joined(LEAST, p, q)
                 if top_won is not None:
-                    high_won = where(p > high, filled(high_won, bundle), high_won)
-                    low_won = where(q < low, filled(low_won, bundle), low_won)
+                    high_won = _noted(p > high, bundle, high_won)
+                    low_won = _noted(q < low, bundle, low_won)
                 high, low = joined(GREATEST, p, high), joined(LEAST, q, low)
             store(job.top, at, high)
             store(job.bottom, at, low)

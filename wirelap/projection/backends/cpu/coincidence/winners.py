@@ -3,10 +3,7 @@
 The walk records only the winning run, whose few cells are then tried again. Of tied cells the first
 must win, so the runs are walked singly and in the order of their cells, not in bundles.
 
-For products, forward takes the quicker walk, in `extremes.py`, and backward walks again here for
-the winners. With `combine="sum"`, forward is here too: it notes each winning bundle in an int32
-frame, and backward does not walk. That takes half the time, but the gradient may go to a tied cell
-that is not the first, though always to the same one.
+Forward takes the quicker walk, in `extremes.py`, and backward walks again here for the winners.
 """
 
 from typing import Any
@@ -16,10 +13,9 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper
-from wirelap.projection.backends.cpu import simd
 from wirelap.projection.backends.cpu.coincidence import tables
 from wirelap.projection.backends.cpu.coincidence.extremes import find_extremes
-from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order, quickest, rows_of
+from wirelap.projection.backends.cpu.coincidence.plan import Order, in_order, rows_of
 from wirelap.projection.backends.cpu.coincidence.tables import read_tile, write_tile
 from wirelap.projection.backends.cpu.coincidence.tasks import Job, Winners, each_tile, split_rows
 from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, store
@@ -31,29 +27,21 @@ from wirelap.projection.plan import Plan
 
 @helper
 def _name_cell(
-    out: Winners, at: int, bundle: int, like: Lanes, best: Any, falls: Array, job: Job
+    out: Winners, at: int, run: int, like: Lanes, best: Array, falls: Array, job: Job
 ) -> None:
-    """Record the first cell of a run whose product is that in the tile `best` or, if that is None,
-    the greatest. It does as many lanes as `like` has, from the place `at` in the tile.
-
-    `falls` is `Runs.descending`, and is read only for single runs.
-    """
+    """Record the first cell of a run whose product is that in the tile `best`. It does as many
+    lanes as `like` has, from the place `at` in the tile. `falls` is `Runs.descending`."""
     tile, lanes, lane = job.first.windows, job.lanes, at & (job.lanes - 1)
-    first, member = bundle * (1 + job.width), at // lanes & (job.width - 1)
-    kept, window = item(job.order.bundles, first), item(job.order.bundles, first + 1 + member)
+    kept, window = item(job.order.bundles, 2 * run), item(job.order.bundles, 2 * run + 1)
     lowest, extra = rows_of(window, job.size)
-    x, top = load(tile, kept * lanes + lane, like), simd.key_of(filled(like, -np.inf))
+    x = load(tile, kept * lanes + lane, like)
     found = filled(load(out.kept, at, like), lowest)
-    descending = job.width == 1 and item(falls, bundle) > 0
+    descending = item(falls, run) > 0
     for later in range(LONGEST):  # from the last cell to the first, which so has the last word
         cell = max(extra - later, 0)
         moving = lowest + (extra - cell if descending else cell)
         product = tables.combined(x, load(tile, moving * lanes + lane, like), job)
-        if best is None:
-            top = simd.merge(top, simd.key_of(product))
-            wins = simd.key_of(product) == top
-        else:
-            wins = (product == load(best, at, like)) | (product != product)
+        wins = (product == load(best, at, like)) | (product != product)
         found = where(wins, filled(found, moving), found)
     store(out.kept, at, filled(found, kept))
     store(out.moving, at, found)
@@ -78,7 +66,7 @@ def _name_cells(out: Winners, row: int, best: Array, falls: Array, job: Job) -> 
 
 
 @helper
-def _find_runs(job: Job, frame: View) -> None:
+def find_runs(job: Job, frame: View) -> None:
     """`find_extremes`, with the winning bundles in the `kept` tiles of `high` and `low`."""
     for row in job.rows:  # A row's first wins unless it is beaten.
         for won in (job.high.kept, job.low.kept):
@@ -89,7 +77,7 @@ def _find_runs(job: Job, frame: View) -> None:
 @helper
 def _find_winners(job: Job, frame: View, falls: Array) -> None:
     """Put the winners of `mp2` in `high`, and those of `mp3` in `low`; -1 if a row has no cells."""
-    _find_runs(job, frame)
+    find_runs(job, frame)
     high, low, zero = job.high, job.low, job.zero
     for row in job.rows:
         at = row * job.lanes
@@ -121,46 +109,6 @@ def winning_rows(plan: Plan, frame: Tensor, adds: bool) -> Tensor:
 
 
 @helper
-def _note_winners(job: Job, frame: View, mp2: View, mp3: View, noted: View) -> None:
-    _find_runs(job, frame)
-    write_tile(noted, 0, job.high.kept, job.rows, job)
-    write_tile(mp2, 0, job.top, job.rows, job)
-    tables.scale_totals(job)
-    write_tile(mp3, 0, job.top, job.rows, job)
-
-
-def fill_noting(plan: Plan, frame: Tensor, mp2: View, mp3: View, noted: Tensor) -> None:
-    """Write both results of an amax of sums, and the winning bundles for its gradient."""
-    order = plan.derived(quickest)
-    each_tile(_note_winners, order, frame, mp2, mp3, flat(noted), adds=True, numbered=True)
-
-
-@helper
-def _sum_gradient(job: Job, frame: View, out: View, falls: Array, noted: View, grad: View) -> None:
-    """Add each element of `grad` to both rows of its winner. Skip zeros, as after a relu."""
-    won, totals, given = job.high, job.top, job.bottom
-    lanes, places, one = job.lanes, on_stack(np.int64, 64), load(given, 0, 1)
-    read_tile(job.first.windows, frame, job)
-    read_tile(given, grad, job)
-    read_tile(won.kept, noted, job)
-    for row in range(job.size):
-        store(totals, row * lanes, job.zero)
-    for row in job.rows:
-        count = 0
-        for at in range(row * lanes, (row + 1) * lanes if job.order.firsts[row] >= 0 else 0):
-            prefetch(job.order.bundles, (1 + job.width) * item(won.kept, at))
-            places[count] = at
-            count += item(given, at) != 0
-        for at in places[:count]:
-            _name_cell(won, at, item(won.kept, at), one, None, falls, job)
-        for at in places[:count]:
-            for rows in won:
-                to = item(rows, at) * lanes + at - row * lanes
-                store(totals, to, load(totals, to, 1) + load(given, at, 1))
-    write_tile(out, job.part * job.size, totals, range(job.size), job)
-
-
-@helper
 def _gradient(job: Job, frame: View, out: View, falls: Array, grads: Any, used: Any) -> None:
     """`used` is the range of the results, 0 for `mp2` and 1 for `mp3`, that have `grads`."""
     _find_winners(job, frame, falls)
@@ -184,32 +132,22 @@ def _gradient(job: Job, frame: View, out: View, falls: Array, grads: Any, used: 
     write_tile(out, job.part * job.size, totals, range(job.size), job)
 
 
-def _routed(body: Any, plan: Plan, order: Order, frame: Tensor, *rest: Any) -> Tensor:
+def routed(body: Any, order: Order, frame: Tensor, *rest: Any, adds: bool = False) -> Tensor:
     """Run a gradient. A winner may lie in any row, so each range of rows has a frame of its own."""
     _, tasks, _ = split_rows(order, frame)
     parts = len({task.part for task in tasks})
-    falls = plan.derived(runs_of).descending if order.width == 1 else np.empty(0, np.uint8)
-    out, view = fresh(frame, parts * plan.size, frame.dtype)
-    each_tile(body, order, frame, view, falls, *rest, adds=body is _sum_gradient, numbered=True)
+    out, view = fresh(frame, parts * frame.shape[1], frame.dtype)
+    each_tile(body, order, frame, view, *rest, adds=adds, numbered=True)
     return out if parts == 1 else out.unflatten(1, (parts, -1)).sum(1)
 
 
-def coincidence_gradient(
-    plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any, combine: str, noted: Tensor | None
-) -> Tensor:
-    """The frame's gradient for an amax, given that of one or both results; for sums, also the
-    bundles that `fill_noting` wrote.
+def product_gradient(plan: Plan, frame: Tensor, to_mp2: Any, to_mp3: Any) -> Tensor:
+    """The frame's gradient for an amax of products, given that of one or both results.
 
     Each tile's gradient goes to its winners while they are in the cache. Composing this from
     `winning_rows` and `route` makes forward and backward 2.6 times as slow on a dense ProtoDUNE
     frame, and 5.5 times on a sparse one.
     """
-    if combine == "prod":
-        grads = tuple(flat(frame if grad is None else grad) for grad in (to_mp2, to_mp3))
-        used = int(to_mp2 is None), 1 + (to_mp3 is not None)
-        return _routed(_gradient, plan, plan.derived(in_order), frame, grads, used)
-    both = to_mp2 if to_mp3 is None else to_mp3 if to_mp2 is None else to_mp2 + to_mp3
-    order = plan.derived(quickest)
-    out = _routed(_sum_gradient, plan, order, frame, flat(noted), flat(both))
-    has_cells = torch.from_numpy(order.firsts[:, None] >= 0)
-    return out if to_mp3 is None else out.add_(to_mp3.where(has_cells, 0))
+    grads = tuple(flat(frame if grad is None else grad) for grad in (to_mp2, to_mp3))
+    used, falls = (int(to_mp2 is None), 1 + (to_mp3 is not None)), plan.derived(runs_of).descending
+    return routed(_gradient, plan.derived(in_order), frame, falls, grads, used)

@@ -213,3 +213,27 @@ def test_dropout_and_an_eval_mode_batch_norm_are_translated_once(monkeypatch):
         outs.append(apart(9).cellwise(lambda *x: net(torch.cat(x, 1)), torch.ones(1, 1, 27, 40)))
         monkeypatch.setattr(fusing, "translated", None)
     assert not torch.equal(*outs)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("block", [None, 7])
+def test_a_draw_that_the_cells_share_is_the_same_in_every_block(block, mode, monkeypatch):
+    warnings.simplefilter("ignore", NotFusedWarning)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 2048)
+
+    def fn(u, v, w):
+        shared = functional.dropout2d(u) * torch.rand(())
+        return torch.cat([functional.dropout(v), shared]), None, None
+
+    frame, seen = torch.ones(1, 40, 90, 3, requires_grad=True), []
+    for _ in range(2):
+        with mode():
+            out = apart(30).cellwise(fn, frame, block=block)[:, :, :30]
+        own, shared = out
+        assert (shared == shared[:, :1, :1]).all() and len(shared.unique()) == 2
+        assert len(own.unique(dim=1)[0]) == 30
+        seen.append(shared.detach() > 0)
+    assert not torch.equal(*seen)
+    if out.requires_grad:
+        (grad,) = torch.autograd.grad(out.sum(), frame)
+        assert torch.equal(grad[0, :, :60], torch.cat([shared, own], 1))

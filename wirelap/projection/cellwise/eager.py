@@ -56,9 +56,8 @@ def _probed(job: Job, examples: list[Tensor]) -> Recording:
         raise
 
 
-def _repeats(job: Job, probe: Recording, examples: list[Tensor]) -> bool:
-    """Check `fn`, and tell whether its tape gives the same again. It misses NumPy and pointers."""
-    check_independence(job)
+def _repeats(probe: Recording, examples: list[Tensor]) -> bool:
+    """Whether the tape of `fn` gives the same again. It misses NumPy and pointers."""
     if not probe.differentiable:
         return True
     tape = probe.tape
@@ -97,7 +96,10 @@ def _prepared(job: Job) -> tuple[Any, str]:
     recorded = Recorded(job.fn, job.wanted, shares=not probe.tape.seen_by_numpy)
     try:
         identity = getattr(job.fn, "__code__", type(job.fn))
-        if not once((identity, job.dim, probe.key), lambda: _repeats(job, probe, examples)):
+        key = identity, job.dim, probe.key
+        common, repeats = once(key, lambda: (check_independence(job), _repeats(probe, examples)))
+        recorded.common = dict.fromkeys(common)
+        if not repeats:
             raise Unrepeatable("it computes through NumPy or pointers, not with torch's operators")
         if job.block or not _large(job) or backend_for(job.frame.device).run_steps is None:
             return recorded, ""

@@ -91,11 +91,14 @@ def _called(job: Job, examples: Sequence[Tensor]) -> tuple[list[Tensor], Tape]:
     return [source.values.detach() for source in sources], tape
 
 
-def check_independence(job: Job) -> None:
-    """Raise `InputError` unless `job.fn` treats each cell on its own, and keeps no state."""
+def check_independence(job: Job) -> set[object]:
+    """Raise `InputError` unless `job.fn` treats each cell on its own, and keeps no state.
+
+    Return its requests for random numbers that are the same for any number of cells.
+    """
     examples = job.examples(_CELLS)
     whole, tape = _called(job, examples)
-    precision = precision_of(tape, job.frame.device)
+    precision, common = precision_of(tape, job.frame.device), set(tape.requests)
     for subset in _SUBSETS:
         chosen = torch.tensor(subset, device=job.frame.device)
         planes = [x.index_select(job.dim, chosen) for x in examples[:3]]
@@ -108,6 +111,8 @@ def check_independence(job: Job) -> None:
             differ(a, b[:, chosen], precision) for a, b in zip(part, whole, strict=True)
         ):
             raise InputError(_MIXES)
+        common.intersection_update(tape.requests)
+    return common
 
 
 def check_modules(fn: Callable[..., Any]) -> None:

@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from wirelap.projection import torch_private
 from wirelap.projection.arguments import Values
-from wirelap.projection.cellwise.tape import Draw, Memory, Tape, rerun, tensors_at
+from wirelap.projection.cellwise.tape import Common, Draw, Memory, Tape, rerun, tensors_at
 from wirelap.projection.torch_private import tree_leaves, tree_map_only, version
 
 _ESCAPED = (
@@ -83,7 +83,11 @@ class Recording:
     """
 
     def __init__(
-        self, fn: Callable[..., Values], arguments: Sequence[Tensor], wanted: Sequence[bool]
+        self,
+        fn: Callable[..., Values],
+        arguments: Sequence[Tensor],
+        wanted: Sequence[bool],
+        common: Common | None = None,
     ) -> None:
         anchor = torch.zeros((), requires_grad=True)
         entered = [
@@ -91,7 +95,7 @@ class Recording:
             for x, want in zip(arguments, wanted, strict=True)
         ]
         self._starts = [get_gradient_edge(x) if x.requires_grad else None for x in entered]
-        self.tape, self._saved = Tape(entered), _Saved()
+        self.tape, self._saved = Tape(entered, common=common), _Saved()
         since = torch_private.nodes_made()
         with self._saving(), self.tape.rolling():
             # With a view, even a result that is a parameter has a node inside the graph.
@@ -245,15 +249,21 @@ class Recorded:
         self.fn: Any = fn
         self._wanted, self._shares, self._tracked = wanted, shares, torch.is_grad_enabled()
         self.parameters: dict[Tensor, Tensor] = {}
+        self.common: Common = {}  # the draws that every block must repeat
         self._blocks: list[Block] = []
         self._shared: dict[object, Recording] = {}
         self._copies: dict[StorageWeakRef, UntypedStorage] = {}
 
     def __call__(self, *arguments: Tensor) -> Any:
+        if self.common and not self._tracked:  # In inference mode it would show other operators.
+            with torch.inference_mode(False), torch.no_grad():
+                private = [x.clone() for x in arguments]
+                with Tape(guarded=False, common=self.common).rolling():
+                    return self.fn(*private)
         if not self._tracked:
             return self.fn(*_private(arguments))
         with torch.enable_grad():
-            self._latest = Recording(self.fn, _private(arguments), self._wanted)
+            self._latest = Recording(self.fn, _private(arguments), self._wanted, self.common)
         return self._latest.values
 
     def settle(self) -> None:

@@ -34,6 +34,7 @@ TAPING = ContextVar("taping", default=False)
 
 # The storages of a tape, by number.
 Memory = dict[int, UntypedStorage]
+Common = dict[object, Tensor | None]
 Value = TypeVar("Value")
 
 
@@ -132,11 +133,17 @@ class Tape(OperatorMode):
     """Lists the operators that are called within `with tape.rolling()`.
 
     A guarded tape refuses an operator, before it runs, that would change a tensor from outside.
+
+    `common` has the `requests` for random numbers that all the cells share, as in `Dropout2d`.
+    The first tape that is given it notes their generators' states, and later ones draw the same.
     """
 
-    def __init__(self, arguments: Sequence[Tensor] = (), guarded: bool = True) -> None:
+    def __init__(
+        self, arguments: Sequence[Tensor] = (), guarded: bool = True, common: Common | None = None
+    ) -> None:
         super().__init__()
-        self.guarded = guarded
+        self.guarded, self._common = guarded, common or {}
+        self.requests: list[object] = []  # each random operator, with its number and its sizes
         self.calls: list[Call] = []
         self.draws: list[Draw] = []
         self.memory: Memory = {}
@@ -225,7 +232,12 @@ class Tape(OperatorMode):
             named = by_name(op, args, kwargs)
             devices = [x.device for x in tree_leaves(args) if isinstance(x, Tensor)]
             device = named.get("device") or (*devices, torch.device("cpu"))[0]
-            self.draws.append(Draw.now(named.get("generator") or device))
+            self.draws.append(draw := Draw.now(named.get("generator") or device))
+            if (first := self._common.get(request := self.requests[-1])) is not None:
+                self.draws[-1] = Draw(draw.source, first)
+                return _drawn_again(self.draws[-1], op, args, kwargs)
+            if request in self._common:
+                self._common[request] = draw.state
         return op(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -236,6 +248,11 @@ class Tape(OperatorMode):
         name, _, _, written, random = signature(op)
         if self.guarded and (written or "batch_norm" in name):
             self._refuse_state(op, by_name(op, args, kwargs))
+        if random:
+            sizes = [
+                getattr(x, "shape", x) for x in tree_leaves(args) if isinstance(x, Tensor | int)
+            ]
+            self.requests.append((len(self.requests), op, *sizes))
         result = self.run(op, args, kwargs)
         if name == "lift_fresh":  # `torch.tensor(...)`: its values come from Python.
             op, args = torch.ops.aten.clone.default, (result.clone(),)

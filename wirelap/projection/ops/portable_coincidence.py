@@ -180,12 +180,14 @@ def _inner_loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
             return mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
-    return torch.cat([_block(block, kept, table, how) for block in runs.unbind(0)])
+    # With few columns several blocks fit in the cache, and the loop itself is the cost.
+    groups = runs.transpose(0, 1).split(max(1, 128 // max(1, kept.shape[1])), 1)
+    return torch.cat([_block(group.flatten(1, 2), kept, table, how) for group in groups])
 
 
 def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     # With few columns, `gather` takes half the time of `index_select`.
-    index = runs.long().view(2, -1, 1).expand(-1, -1, kept.shape[1])
+    index = runs.long().reshape(2, -1, 1).expand(-1, -1, kept.shape[1])
     a, b = kept.gather(0, index[0]), table.gather(0, index[1])
     joined: Tensor = (a.add_(b) if how == "max-plus" else a.mul_(b)).unflatten(0, runs.shape[1:])
     if how == "signed":

@@ -43,6 +43,8 @@ def device(request, monkeypatch):
         pytest.skip("Triton is not installed")
     if request.param == "cuda":
         request.getfixturevalue("quicker_interpreter")
+        # Most tests make a call only once, and would otherwise never see it replayed.
+        monkeypatch.setattr("wirelap.projection.backends.cuda.replay.RECORD_FIRST", True)
     backend = import_module(f"wirelap.projection.backends.{request.param}")
     on_gpu = GPU and request.param == "cuda"
     if not on_gpu:

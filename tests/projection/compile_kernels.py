@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for a GPU that is not there: `python -m ... CAPABILITY...`.
+"""Compile the Triton kernels for a GPU that is not there: `python -m ... CAPABILITY`.
 
 Prints, as JSON, the registers and the stack (that is, spills) of each. It must run in a process
 that is not interpreting.
@@ -9,22 +9,23 @@ import re
 import subprocess
 import sys
 from tempfile import NamedTemporaryFile
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks.host import pretend_card
 from tests.projection import oracle
 from wirelap.projection.backends import cuda
 from wirelap.projection.backends.cuda.launch import launch, trial_kernel
 from wirelap.projection.backends.steps import Code
 from wirelap.projection.plan import planned
 
+SUM = None, None, "sum", 0.0, False
 
-def resources(kernel):
+
+def resources(binary):
     with NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(binary)
         file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
@@ -38,11 +39,9 @@ def every_step(dtype):
     return Code(tuple(steps), tuple(range(len(steps))), (4, 5))
 
 
-def launch_each_kernel():
+def launch_each_kernel(plan, single):
     cuda.cells.staged_scatter.PADDING = 100
-    index, size = oracle.staircase_index(30)
-    plan, single = planned(index, size), planned(index[:1], size)
-    weights = torch.ones(index.shape)
+    size, weights = plan.size, torch.ones(plan.index.shape)
     for before, after in ((1, 600), (600, 1)):
         frame, values = (torch.ones(before, rows, after) for rows in (size, plan.cells))
         cuda.gather(plan, frame, weights, values > 0, "amax", torch.bfloat16)
@@ -63,33 +62,40 @@ def launch_each_kernel():
     cuda.pair_extremes(plan, frame.double(), False)
     cuda.pair_extremes(plan, frame, True, "sum")
     cuda.route(frame, frame.int(), size)
+    for first in (0, 1):  # These differ only in their alignment, and so need a kernel each.
+        cuda.scatter(single, torch.ones(1, plan.cells, 32)[..., first:][..., :16], *SUM)
     cuda.active(plan, frame > 0, lambda _: None)
     for dtype in (torch.float32, torch.float64):
         cuda.run_steps(every_step(dtype), torch.ones(1, dtype=dtype), frame[0, :2].to(dtype))
     cuda.random_bits(frame[0], torch.tensor(1), 2**40, 24, 24, 2**31)
 
 
-def compiled(capability, run=triton.JITFunction.run):
-    target, kernels = GPUTarget("cuda", capability, 32), {}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: capability,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: target,
-        )
-    )
+def outline(item):
+    """A launch's arguments, without the addresses of their tensors."""
+    if isinstance(item, torch.Tensor):
+        return item.dtype, item.shape, item.stride(), item.storage_offset()
+    return [outline(x) for x in item] if isinstance(item, tuple) else item
 
-    def compile_only(kernel, *args, grid, warmup, **constants):
-        if kernel.fn.__name__ == "active_kernel":
-            args[0].fill_(1)  # so that the second pass is reached
-        binary = run(kernel, *args, grid=grid, warmup=True, **constants)
-        kernels[binary.hash] = binary
 
-    triton.JITFunction.run = compile_only
-    launch_each_kernel()
-    return list(kernels.values())
+def compiled(capability):
+    """Each kernel's name and binary. A replay must launch just what Triton itself has chosen."""
+    rounds = []
+
+    def start(*args):
+        rounds[-1].append((args[4], args[:4], outline(args[9:])))
+        if args[4][0] == "active_kernel":
+            args[9].fill_(1)  # so that the second pass is reached
+
+    pretend_card(start, capability)
+    index, size = oracle.staircase_index(30)
+    plans = planned(index, size), planned(index[:1], size)
+    for _ in ("as written", "recorded", "replayed"):
+        rounds.append([])
+        launch_each_kernel(*plans)
+    assert rounds[0] == rounds[1] == rounds[2]
+    return {kernel for kernel, *_ in rounds[0]}
 
 
 if __name__ == "__main__":
-    found = {c: [{"name": k.name, **resources(k)} for k in compiled(int(c))] for c in sys.argv[1:]}
-    print(json.dumps(found))
+    (capability,) = sys.argv[1:]
+    print(json.dumps([{"name": k, **resources(binary)} for k, binary in compiled(int(capability))]))

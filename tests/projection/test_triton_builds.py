@@ -20,15 +20,15 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_kernel_compiles_without_spills():
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles_without_spills_and_is_replayed_as_launched(capability):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.projection.compile_kernels", "80", "90"]
-    found = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    command = [sys.executable, "-m", "tests.projection.compile_kernels", capability]
+    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
     sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/**/*.py"))
-    for kernels in (found["80"], found["90"]):
-        assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
-        allowed = {"steps_kernel": 40}  # in which CUDA's sin and cos reduce a huge argument
-        assert [k for k in kernels if k["STACK"] > allowed.get(k["name"], 0) or k["LOCAL"]] == []
+    assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
+    allowed = {"steps_kernel": 40}  # in which CUDA's sin and cos reduce a huge argument
+    assert [k for k in kernels if k["STACK"] > allowed.get(k["name"], 0) or k["LOCAL"]] == []
 
 
 def test_dry_run_of_the_one_command(tmp_path, monkeypatch):

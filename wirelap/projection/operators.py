@@ -180,9 +180,13 @@ def _route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     return backend_for(values.device).route(values, targets, size)
 
 
-route: Callable[..., Tensor] = _register(
+_route_op: Callable[..., Tensor] = _register(
     "route", "(Tensor values, Tensor targets, SymInt size) -> Tensor", _route, _no_route
 )
+
+
+def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
+    return (_route if plain((values, targets)) else _route_op)(values, targets, size)
 
 
 def _count_plan(plan: Plan) -> Tensor:
@@ -198,10 +202,12 @@ _counts = _register(
 
 
 def counts(entries: Entries) -> Tensor:
-    """The number of entries in each row: int64, (1, size, 1)."""
+    """The number of entries in each row: int64, (1, size, 1). The caller must not change it."""
     if entries.portable:
         # bincount's length would depend on the data.
         rows = cut(entries.rows, entries.span).flatten().long()
         return rows.new_zeros(entries.size).index_add(0, rows, torch.ones_like(rows))[None, :, None]
+    if plain((entries.rows,)):
+        return entries.plan.derived(_count_plan)
     result: Tensor = _counts(entries.rows, entries.span)
     return result

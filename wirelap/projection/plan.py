@@ -48,7 +48,7 @@ class Entries(NamedTuple):
         return plan_of(self.rows, self[1:6])  # `span`, without making a list
 
     def of_planes(self, start: int, stop: int) -> Entries:
-        return self._replace(first_plane=self.first_plane + start, planes=stop - start)
+        return Entries(self.rows, self.size, self.first_plane + start, stop - start, *self[4:])
 
     def of_plane(self, k: int) -> Entries:
         return self.of_planes(k, k + 1)

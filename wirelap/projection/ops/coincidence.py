@@ -29,7 +29,7 @@ def _extremes(entries: Entries, frame: Tensor, combine: str) -> tuple[Tensor, Te
     # that one which is not used costs nothing in backward.
     winners = operators.pair_extremes(entries, frame.detach(), True, combine)
     rows = (linear.take(frame, winners.narrow(1, 2 * i * size, 2 * size)) for i in range(count))
-    found = [_COMBINE[combine](*both.unflatten(1, (2, size)).unbind(1)) for both in rows]
+    found = [_COMBINE[combine](*both.split_with_sizes([size, size], 1)) for both in rows]
     return found[0], found[-1]
 
 

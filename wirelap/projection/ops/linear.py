@@ -151,7 +151,7 @@ def differentiated(entries: Entries, *tensors: Tensor | None) -> bool:
 
 def apply(function: Any, entries: Entries, *args: Any) -> Tensor:
     """Call a `Function` on entries."""
-    result: Tensor = applied(function, entries.rows, tuple(entries.span), *args)
+    result: Tensor = applied(function, entries.rows, entries[1:6], *args)
     return result
 
 
@@ -191,11 +191,13 @@ def pair(entries: Entries, frame: Tensor, other: Tensor | None = None) -> Tensor
 
 def take(source: Tensor, targets: Tensor) -> Tensor:
     """`source[b, targets[b, i, a], a]`, or 0 for a target of -1, with a reproducible gradient."""
-    result: Tensor = _Take.apply(source, targets)
+    result: Tensor = applied(_Take, source, targets)
     return result
 
 
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     """The way back from `take`: add each value to its target among `size` rows."""
-    result: Tensor = _Route.apply(values, targets, size)
+    if not tracked(values):
+        return operators.route(values, targets, size)
+    result: Tensor = applied(_Route, values, targets, size)
     return result

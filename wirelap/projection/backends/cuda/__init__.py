@@ -5,6 +5,7 @@
     active.py       the search for lit (cell, tick) pairs
     codegen.py      the kernel of a fused `cellwise` function; `random_bits.py` draws its dropout
     launch.py       starts a kernel; `tuning.py` has the sizes that it is started with
+    replay.py       repeats a call's launches without working them out again
 
 A kernel is started as many *programs*, Triton's word for a group of threads that work together on
 small arrays. No two programs add into the same number, so results repeat to the bit.

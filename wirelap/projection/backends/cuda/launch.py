@@ -8,6 +8,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from wirelap.projection.backends.cuda.replay import StandIn
 
 # Annotations for the reader; to Triton they mean nothing.
 Pointer: TypeAlias = tl.tensor  # to the first element of a tensor
@@ -25,10 +28,38 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
+class Launch:
+    """Starts a kernel on a device, in its current stream, with arguments of one signature.
+
+    Triton takes longer to choose among a kernel's compiled variants than to start one. So it is
+    asked once, and that variant is kept.
+    """
+
+    def __init__(self, kernel: Any, programs: int, device: int, constants: dict[str, Any]) -> None:
+        self.kernel, self.grid, self.device = kernel, (programs, 1, 1), device
+        self.constants = constants
+        self.chosen: tuple[Any, list[Any]] | None = None
+
+    def run(self, *args: Any) -> None:
+        with torch.cuda.device(self.device):
+            if self.chosen is not None:
+                start, rest = self.chosen
+                start(*args, *rest)
+                return
+            compiled = self.kernel[self.grid](*args, **self.constants, enable_fp_fusion=True)
+            if isinstance(compiled, CompiledKernel):  # Triton's interpreter has none.
+                # It takes all the kernel's arguments in order, the compile-time ones too.
+                rest = [self.constants[name] for name in self.kernel.arg_names[len(args) :]]
+                self.chosen = compiled[self.grid], rest
+
+
 def launch(kernel: Any, programs: int, like: Tensor, *args: Any, **constants: Any) -> None:
-    """Run on `like`'s device, in its current stream."""
-    with torch.cuda.device(like.get_device()):
-        kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
+    """Run on `like`'s device, in its current stream; or record that, if `like` stands in."""
+    run = Launch(kernel, programs, like.get_device(), constants).run
+    if isinstance(like, StandIn):
+        like.recording.note(None, run, *args)
+    else:
+        run(*args)
 
 
 @triton.jit

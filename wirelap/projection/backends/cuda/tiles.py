@@ -17,10 +17,10 @@ from torch import Tensor
 
 from wirelap.projection.backends import unexpanded
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
+from wirelap.projection.backends.cuda.replay import stands_in
 from wirelap.projection.plan import Plan
 
 WIDE = 16  # the fewest columns for which neighbouring threads take neighbouring columns
-_CONSTANTS = [tl.constexpr(n) for n in range(9)]  # made once, since each launch needs several
 
 
 class Tile(NamedTuple):
@@ -75,7 +75,7 @@ class Axes(NamedTuple):
 
     def views(self, items: Iterable[Any]) -> tuple[Any, ...]:
         """The items, with each tensor as a view."""
-        return tuple([self.view(x) if isinstance(x, Tensor) else x for x in items])
+        return tuple(self.view(x) if isinstance(x, Tensor) or stands_in(x) else x for x in items)
 
     def arguments(self, items: Iterable[Any], option: Any) -> tuple[Any, ...]:
         """Views, and then a constant. Without one, Triton 3.6 mistypes the views after a None."""
@@ -88,7 +88,7 @@ class Axes(NamedTuple):
         outer, inner = outer * (self.outer > 1), inner if self.inner > 1 else 16
         align = gcd(8, self.inner, outer, row) if inner == 1 else min(inner, 1)
         data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-        return View(data, outer, row, inner, _CONSTANTS[align])
+        return View(data, outer, row, inner, tl.constexpr(align))
 
     def new(self, like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
         """Room for (before, rows, after), with the inner axis contiguous."""

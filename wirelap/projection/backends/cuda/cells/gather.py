@@ -16,6 +16,7 @@ from wirelap.projection.backends.cuda.cells.plan import jumbled
 from wirelap.projection.backends.cuda.cells.to_cells import tile_for, to_cells
 from wirelap.projection.backends.cuda.cells.to_rows import SUM, to_rows
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, blocks, launch
+from wirelap.projection.backends.cuda.replay import replayed
 from wirelap.projection.backends.cuda.tiles import Index, Tile, View, Weights
 from wirelap.projection.plan import Plan
 
@@ -31,6 +32,7 @@ def _gathered(
     return tiles.masked(total, mask, tile, 0.0)
 
 
+@replayed
 def gather(
     plan: Plan,
     frame: Tensor,
@@ -41,7 +43,7 @@ def gather(
 ) -> Tensor:
     out = frame.new_empty((frame.shape[0], plan.cells, frame.shape[2]), dtype=dtype)
     # Where neighbouring cells have distant rows, lay each row's columns side by side.
-    turn = frame.shape[2] == 1 and len(frame) >= tiles.WIDE and plan.derived(jumbled)
+    turn = frame.shape[2] == 1 and frame.shape[0] >= tiles.WIDE and plan.derived(jumbled)
     frame = tiles.transposed(frame).transpose(0, 2) if turn else frame.contiguous()
     inputs = frame, tiles.index_of(plan), tiles.weights_of(weights), mask
     return to_cells(out, _gathered, combine, *inputs, spaced=not turn)
@@ -67,6 +69,7 @@ def _share(
     return share, tile.real[:, None]
 
 
+@replayed
 def combine_gradient(plan: Plan, frame: Tensor, grad: Tensor, combine: str) -> Tensor:
     inputs = grad, frame.contiguous(), tiles.index_of(plan)
     return to_rows(plan, SUM, _share, combine, *inputs)[0]
@@ -102,6 +105,7 @@ def dot_kernel(
     tl.store(out + plane * count + cells, tl.sum(total, 1), cells < count)
 
 
+@replayed
 def dot(plan: Plan, frame: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     out, axes = frame.new_empty(plan.planes, plan.cells), tiles.axes_of(values)
     shape = tile_for(axes, frame.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wirelap.projection.backends.cuda import tiles
 from wirelap.projection.backends.cuda.launch import Pointer, Scalar, blocks, launch
+from wirelap.projection.backends.cuda.replay import replayed
 
 BLOCK = 128
 
@@ -44,6 +45,7 @@ def route_kernel(
     tl.store(out + (column // after * size + target) * after + column % after, total, first)
 
 
+@replayed
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
     before, rows, after = values.shape
     out = values.new_zeros(before, size, after)

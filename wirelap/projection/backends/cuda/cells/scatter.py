@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wirelap.projection.backends import NEUTRAL
+from wirelap.projection.backends import NEUTRAL, accumulator
 from wirelap.projection.backends.cuda import tiles
 from wirelap.projection.backends.cuda.cells.plan import jumbled
 from wirelap.projection.backends.cuda.cells.staged_scatter import stage_for, staged
 from wirelap.projection.backends.cuda.cells.to_rows import Rule, plainly, to_rows
 from wirelap.projection.backends.cuda.launch import Block
+from wirelap.projection.backends.cuda.replay import replayed
 from wirelap.projection.backends.cuda.tiles import Tile, View, Weights
 from wirelap.projection.plan import Plan
 
@@ -59,6 +60,7 @@ def _any_entry(state: tl.tuple, new: tl.tuple, HOW: tl.constexpr) -> Any:
     return tl.where(wins, value, best), tl.where(wins, entry, winner)
 
 
+@replayed
 def scatter(
     plan: Plan,
     values: Tensor,
@@ -71,16 +73,17 @@ def scatter(
     before, cells, after = values.shape
     if after == 1 and before >= tiles.WIDE and values.stride(1) == 1 and plan.derived(jumbled):
         # Each entry would be a separate trip to memory, so transpose the values, a part at a time.
-        parts, length = [], tiles.WIDE * max(1, TRANSPOSED // cells // tiles.WIDE)
+        length = tiles.WIDE * max(1, TRANSPOSED // cells // tiles.WIDE)
+        types = [accumulator(values.dtype), torch.int32][: 1 + winners]
+        outs = [values.new_empty((before, plan.size, 1), dtype=dtype) for dtype in types]
         for first in range(0, before, length):
             part = slice(first, first + length)
             keep = None if mask is None else tiles.transposed(mask[part])
-            parts.append(
-                scatter(plan, tiles.transposed(values[part]), weights, keep, reduce, empty, winners)
-            )
-        return [
-            torch.cat(each, 2).transpose(0, 2).contiguous() for each in zip(*parts, strict=True)
-        ]
+            options = weights, keep, reduce, empty, winners
+            found = scatter(plan, tiles.transposed(values[part]), *options)
+            for out, result in zip(outs, found, strict=True):
+                out[part].copy_(result.transpose(0, 2))
+        return outs
     inputs = values, tiles.weights_of(weights), mask
     worst = NEUTRAL[reduce]
     if reduce == "sum" or (not winners and mask is None):
@@ -94,5 +97,5 @@ def scatter(
     rule = Rule(reduce, (worst, -1), _later_entry, _any_entry)
     found = to_rows(plan, rule, value_source, worst, *inputs, empty=empty)
     if mask is not None and empty != worst:
-        found[0].masked_fill_(found[1] < 0, empty)
+        found[0].masked_fill_(found[1].lt(0), empty)
     return found[: 1 + winners]

@@ -18,6 +18,7 @@ from wirelap.projection.backends.cuda.cells.scatter import value_source
 from wirelap.projection.backends.cuda.cells.to_cells import to_cells
 from wirelap.projection.backends.cuda.cells.to_rows import SUM, Rule, to_rows
 from wirelap.projection.backends.cuda.launch import Block
+from wirelap.projection.backends.cuda.replay import replayed
 from wirelap.projection.backends.cuda.tiles import Index, Tile, View
 from wirelap.projection.plan import Plan
 
@@ -42,6 +43,7 @@ def _take(old: tl.tuple, new: tl.tuple, _: tl.constexpr) -> Any:
     return _merge(old, (new[0], 1.0, 0.0), _)
 
 
+@replayed
 def moments(plan: Plan, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
     start = torch.finfo(accumulator(logits.dtype)).min, 0.0, 0.0
     rule = Rule("", start[: 2 + both], _take, _merge)
@@ -69,6 +71,7 @@ def _exponential(
     return tl.where(e == 0, 0.0, e * factor)
 
 
+@replayed
 def exponentials(
     plan: Plan,
     logits: Tensor,
@@ -76,7 +79,7 @@ def exponentials(
     mask: Tensor | None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    stack = [*frames.contiguous().split(plan.size, 1), None][:3]
+    stack = [*frames.contiguous().tensor_split(frames.shape[1] // plan.size, 1), None][:3]
     out = logits.new_empty(logits.shape, dtype=dtype or frames.dtype)
     return to_cells(out, _exponential, None, logits, mask, tiles.index_of(plan), *stack)
 
@@ -95,6 +98,7 @@ def _deviation(
     return tl.where(p == 0, 0.0, p * (tiles.load(grad, tile) - mean))
 
 
+@replayed
 def softmax_gradient(plan: Plan, p: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
     (means,) = to_rows(plan, SUM, _expectation, None, p, grad)
     out = p.new_empty(p.shape, dtype=dtype)

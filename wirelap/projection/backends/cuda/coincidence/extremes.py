@@ -24,6 +24,7 @@ from wirelap.projection.backends.cuda.coincidence.tables import (
     flat_offsets,
 )
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
+from wirelap.projection.backends.cuda.replay import replayed
 from wirelap.projection.plan import Plan
 
 NO_RUN = tl.constexpr(2**31 - 1)
@@ -183,6 +184,7 @@ def extremes_kernel(
             tl.store(out + (2 * which + 1) * frame, tl.where(has_cells, b, -1), writes)
 
 
+@replayed
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
     before, size, after = frame.shape
     sources = [(frame, "amax"), (frame, "amin")][: 1 if combine == "sum" else 2]

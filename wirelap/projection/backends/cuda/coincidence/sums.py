@@ -14,6 +14,7 @@ from wirelap.projection.backends.cuda.bits import either
 from wirelap.projection.backends.cuda.coincidence.plan import begin, launch_walk, read, run_rows
 from wirelap.projection.backends.cuda.coincidence.tables import LONGEST, NONFINITE, flat_offsets
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
+from wirelap.projection.backends.cuda.replay import replayed
 from wirelap.projection.plan import Plan
 
 
@@ -80,9 +81,14 @@ def sum_kernel(
     tl.store(out + flat_offsets(strides, rows, columns, after), result, writes)
 
 
-def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
-    if frame.dtype == torch.bool:
-        return bits.unpacked(pair(plan, bits.packed(frame), None), frame)
+@replayed
+def _pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
     join = "sum" if frame.is_floating_point() else "or"
     sources = [(source, join) for source in (frame, other) if source is not None]
     return launch_walk(sum_kernel, tuning.PAIR["sum"], plan, frame.new_empty(frame.shape), *sources)
+
+
+def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
+    if frame.dtype == torch.bool:
+        return bits.unpacked(_pair(plan, bits.packed(frame), None), frame)
+    return _pair(plan, frame, other)

@@ -63,11 +63,9 @@ class Layout(NamedTuple):
         """The layout that folds a permuted view in the order of its memory, with no copy.
 
         On two cores, a scatter of a channels-last tensor is 17 times faster for it, and one of a
-        transposed tensor with its backward 6 times. It is not used on a GPU, for want of a timing.
+        transposed tensor with its backward 6 times.
         """
-        if is_compiling() or values.is_contiguous():
-            return self
-        if not (values.is_cpu and torch_private.plain([values])):
+        if is_compiling() or values.is_contiguous() or not torch_private.plain([values]):
             return self
         axis, shape, strides = len(self.before), values.shape, values.stride()
         order = sorted(range(values.ndim), key=lambda i: -strides[i])

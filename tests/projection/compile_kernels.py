@@ -39,7 +39,7 @@ def every_step(dtype):
     return Code(tuple(steps), tuple(range(len(steps))), (4, 5))
 
 
-def launch_each_kernel(plan, single):
+def launch_each_kernel(plan, single, skewed):
     cuda.cells.staged_scatter.PADDING = 100
     size, weights = plan.size, torch.ones(plan.index.shape)
     for before, after in ((1, 600), (600, 1)):
@@ -61,6 +61,9 @@ def launch_each_kernel(plan, single):
     cuda.pair_extremes(plan, frame, True)
     cuda.pair_extremes(plan, frame.double(), False)
     cuda.pair_extremes(plan, frame, True, "sum")
+    cuda.pair(skewed, frame, frame)
+    cuda.pair(skewed, frame[..., :1] > 0, None)
+    cuda.pair_extremes(skewed, frame, True)
     cuda.route(frame, frame.int(), size)
     for first in (0, 1):  # These differ only in their alignment, and so need a kernel each.
         cuda.scatter(single, torch.ones(1, plan.cells, 32)[..., first:][..., :16], *SUM)
@@ -88,7 +91,7 @@ def compiled(capability):
 
     pretend_card(start, capability)
     index, size = oracle.staircase_index(30)
-    plans = planned(index, size), planned(index[:1], size)
+    plans = planned(index, size), planned(index[:1], size), planned(index // 50, size)
     for _ in ("as written", "recorded", "replayed"):
         rounds.append([])
         launch_each_kernel(*plans)

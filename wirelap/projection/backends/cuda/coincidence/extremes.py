@@ -15,7 +15,14 @@ import triton.language as tl
 from torch import Tensor
 
 from wirelap.projection.backends.cuda import tuning
-from wirelap.projection.backends.cuda.coincidence.plan import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.coincidence.plan import (
+    begin,
+    launch_walk,
+    read,
+    run_rows,
+    state_of,
+    store_states,
+)
 from wirelap.projection.backends.cuda.coincidence.tables import (
     LONGEST,
     NONFINITE,
@@ -105,6 +112,33 @@ def _walk(
 
 
 @triton.jit
+def _merged(
+    values: Pointer,
+    runs: Pointer,
+    tile: Scalar,
+    start: Block,
+    stop: Block,
+    stretches: Scalar,
+    RUNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Any:
+    """The greatest value of each row's stretches, and its run. A tie goes to the earliest."""
+    last = tl.maximum(stop - 1, 0)[:, None]
+    first = tl.minimum(start[:, None] + tl.arange(0, RUNS)[None, :], last)
+    best = tl.full((start.shape[0], RUNS, COLUMNS), float("-inf"), values.dtype.element_ty)
+    won = tl.broadcast_to(first[:, :, None], best.shape)
+    done, longest = 0, tl.max(stop - start)
+    while done < longest:
+        stretch = tl.minimum(first + done, last)
+        new = read(state_of(values, tile, stretches, COLUMNS), stretch, COLUMNS)
+        best, won = _keep(best, won, new, stretch, NONFINITE)
+        done += RUNS
+    top, chosen = _settle(best, won)
+    at = chosen.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return top, tl.load(state_of(runs, tile, stretches, COLUMNS) + at)
+
+
+@triton.jit
 def _winner(
     table: Pointer,
     pairs: Pointer,
@@ -142,6 +176,9 @@ def extremes_kernel(
     size: Scalar,
     after: Scalar,
     count: Scalar,
+    states: tl.tuple,
+    stretches: Scalar,
+    MERGE: tl.constexpr,
     ROWS: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -149,13 +186,16 @@ def extremes_kernel(
     PLUS: tl.constexpr,
 ) -> None:
     """A floating `out` gets the products, and an integer one the winners' rows."""
-    tile, rows, start, stop = begin(starts, size, ROWS)
+    tile, rows, start, stop = begin(starts, size if MERGE or states is None else stretches, ROWS)
     highs += tile * LONGEST * size * COLUMNS
     lows = highs if PLUS else lows + tile * LONGEST * size * COLUMNS
     kind = tl.load(kinds + tile)
     if PLUS:
         kind = tl.where(kind == SIGNED, NONNEGATIVE, kind)
-    if kind == NONNEGATIVE:
+    if MERGE:
+        found = _merged(states[0], states[1], tile, start, stop, stretches, RUNS, COLUMNS)
+        found += _merged(states[2], states[3], tile, start, stop, stretches, RUNS, COLUMNS)
+    elif kind == NONNEGATIVE:
         found = _walk(
             highs, lows, pairs, start, stop, size, NONNEGATIVE, RUNS, COLUMNS, UNROLL, PLUS
         )
@@ -163,6 +203,9 @@ def extremes_kernel(
         found = _walk(highs, lows, pairs, start, stop, size, SIGNED, RUNS, COLUMNS, UNROLL, PLUS)
     else:
         found = _walk(highs, lows, pairs, start, stop, size, NONFINITE, RUNS, COLUMNS, 1, PLUS)
+    if not MERGE and states is not None:
+        store_states(states, found, tile, rows, stretches)
+        return
     high, high_run, low, low_run = found
 
     across = tl.arange(0, COLUMNS)
@@ -190,5 +233,5 @@ def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod
     sources = [(frame, "amax"), (frame, "amin")][: 1 if combine == "sum" else 2]
     each, dtype = (2, torch.int32) if winners else (1, frame.dtype)
     out = frame.new_empty((before, len(sources) * each * size, after), dtype=dtype)
-    walk = tuning.PAIR["extremes"]
-    return launch_walk(extremes_kernel, walk, plan, out, *sources, PLUS=combine == "sum")
+    walk, state = tuning.PAIR["extremes"], 2 * [frame.dtype, torch.int32]
+    return launch_walk(extremes_kernel, walk, plan, out, sources, state, PLUS=combine == "sum")

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from wirelap.projection.backends.cuda import bits, tuning
 from wirelap.projection.backends.cuda.bits import either
-from wirelap.projection.backends.cuda.coincidence.plan import begin, launch_walk, read, run_rows
+from wirelap.projection.backends.cuda.coincidence.plan import (
+    begin,
+    launch_walk,
+    read,
+    run_rows,
+    state_of,
+    store_states,
+)
 from wirelap.projection.backends.cuda.coincidence.tables import LONGEST, NONFINITE, flat_offsets
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar
 from wirelap.projection.backends.cuda.replay import replayed
@@ -43,13 +50,16 @@ def sum_kernel(
     size: Scalar,
     after: Scalar,
     count: Scalar,
+    states: tl.tuple,
+    stretches: Scalar,
+    MERGE: tl.constexpr,
     ROWS: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
     """`x` and `y` are the tables of `frame` and `other`. `count` is the number of columns."""
-    tile, rows, start, stop = begin(starts, size, ROWS)
+    tile, rows, start, stop = begin(starts, size if MERGE or states is None else stretches, ROWS)
     x += tile * LONGEST * size * COLUMNS
     if y is not None:
         y += tile * LONGEST * size * COLUMNS
@@ -57,7 +67,15 @@ def sum_kernel(
     total = tl.zeros((ROWS, RUNS, COLUMNS), x.dtype.element_ty)
     first, end = start[:, None] + tl.arange(0, RUNS)[None, :], stop[:, None]
     done, longest = 0, tl.max(stop - start)
-    if tl.load(kinds + tile) != NONFINITE:
+    if MERGE:
+        sums = state_of(states[0], tile, stretches, COLUMNS)
+        while done < longest:
+            live = first + done < end
+            term = read(sums, tl.where(live, first + done, 0), COLUMNS)
+            term = tl.where(live[:, :, None], term, 0)
+            total = total | term if BITS else total + term
+            done += RUNS
+    elif tl.load(kinds + tile) != NONFINITE:
         while done < longest:
             for ahead in tl.static_range(UNROLL):
                 run = first + done + ahead * RUNS
@@ -77,15 +95,19 @@ def sum_kernel(
             done += RUNS
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     result = tl.reduce(total, 1, either) if BITS else tl.sum(total, 1)
-    writes = (rows < size)[:, None] & (columns < count)[None, :]
-    tl.store(out + flat_offsets(strides, rows, columns, after), result, writes)
+    if MERGE or states is None:
+        writes = (rows < size)[:, None] & (columns < count)[None, :]
+        tl.store(out + flat_offsets(strides, rows, columns, after), result, writes)
+    else:
+        store_states(states, (result,), tile, rows, stretches)
 
 
 @replayed
 def _pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:
     join = "sum" if frame.is_floating_point() else "or"
     sources = [(source, join) for source in (frame, other) if source is not None]
-    return launch_walk(sum_kernel, tuning.PAIR["sum"], plan, frame.new_empty(frame.shape), *sources)
+    out = frame.new_empty(frame.shape)
+    return launch_walk(sum_kernel, tuning.PAIR["sum"], plan, out, sources, [frame.dtype])
 
 
 def pair(plan: Plan, frame: Tensor, other: Tensor | None) -> Tensor:

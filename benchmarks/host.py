@@ -1,8 +1,8 @@
-"""The host's time for a small call: `python -m benchmarks.host`. It needs no GPU.
+"""The host's time for a small call: `python -m benchmarks.host`.
 
-The CUDA backend runs on CPU tensors, with a pretended driver whose launches do nothing. So Triton's
-choice of a kernel is timed, but not its launcher, the driver or the card. torch's own operations
-run on the CPU, where they cost less than a launch does.
+Without a GPU, the CUDA backend runs on CPU tensors, with a pretended driver whose launches do
+nothing. So Triton's launcher and the driver are then left out, and torch's own operations run on
+the CPU, where they cost less than a launch does.
 """
 
 from collections import defaultdict
@@ -41,12 +41,12 @@ def pretend_card(launch, capability=90):
     triton.runtime.driver.set_active(driver)
 
 
-def jobs(cells):
+def jobs(cells, device):
     """(name, function, input), with so few rows and ticks that torch's arithmetic takes no time."""
     torch.manual_seed(0)
-    index = torch.randint(4, (3, cells)) + torch.tensor([[0], [4], [8]])
+    index = (torch.randint(4, (3, cells)) + torch.tensor([[0], [4], [8]])).to(device)
     proj, one = wl.Projector.from_cells_chans(index, 12), wl.PersistentIndex(index[0], 12, -2)
-    frame, values = torch.rand(12, 4), torch.rand(cells, 4)
+    frame, values = torch.rand(12, 4, device=device), torch.rand(cells, 4, device=device)
     yield "gather sum", partial(proj.gather, combine="sum"), frame
     yield "gather prod", partial(proj.gather, combine="prod"), frame
     yield "gather, three planes", proj.gather, frame
@@ -72,13 +72,15 @@ def launch_nothing(*args):
 
 
 def main():
-    pretend_card(launch_nothing)
+    card = "cuda" if torch.cuda.is_available() else "cpu"
+    if card == "cpu":
+        pretend_card(launch_nothing)
     torch.set_num_threads(1)
     times = {}
     # With 640 cells a scatter takes two launches, as a detector's does.
-    for backend, cells in ((cuda, 640), (cpu, 20)):
+    for backend, cells, device in ((cuda, 640, card), (cpu, 20, "cpu")):
         backends.CHOSEN[torch.device("cpu")] = backend
-        for name, function, x in jobs(cells):
+        for name, function, x in jobs(cells, device):
             for call in forward_and_backward(function, x):
                 times[name, backend, call] = []
     for _ in range(ROUNDS):  # Jobs take turns, so that a busy moment slows none for good.

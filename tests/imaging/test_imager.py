@@ -171,7 +171,7 @@ def near(a, b):
     return benchmark.score(a, b.points.cpu().numpy(), b.electrons.cpu().numpy())
 
 
-def test_other_devices_primitives_give_the_same_image(frame, monkeypatch):
+def test_the_primitives_of_a_gpu_give_the_same_image(frame, monkeypatch):
     expected = IMAGER(frame)
     if torch.cuda.is_available():
         imager = wl.Imager(CELLS).cuda()

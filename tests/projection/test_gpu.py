@@ -131,6 +131,30 @@ def test_tensor_past_two_billion_elements(dim):
         assert back.sum() == 999
 
 
+@pytest.mark.parametrize("options", [("amax",), ("mean", True), ("amax", False, "sum")])
+def test_a_portable_copy_matches_the_kernels(proj, options):
+    frame = torch.randn(2, SIZE, 40, device="cuda", dtype=torch.float64, requires_grad=True)
+    found = []
+    for each in (proj, wl.portable(proj), wl.portable(proj).cpu().cuda()):
+        both = torch.stack(each.coincidence(frame, *options))
+        found.append((both, *torch.autograd.grad(both.square().sum(), frame)))
+    torch.testing.assert_close(found[1:], 2 * found[:1])
+
+
+def test_a_replay_follows_the_stream_and_the_alignment(proj):
+    memory = torch.randn(proj.n_cells * 32 + 1, device="cuda")
+    for first in (0, 0, 0, 1, 1, 1):
+        values = memory[first:][: proj.n_cells * 32].view(-1, 32)
+        expected, late = oracle.scatter(INDEX, SIZE, values.cpu(), "amax"), values.clone()
+        values.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            actual = proj.scatter(values.copy_(late), "amax")
+        torch.cuda.synchronize()
+        assert torch.equal(actual.cpu(), expected)
+
+
 def test_frame_on_another_device_is_refused(proj):
     with pytest.raises(wl.InputError, match="on cpu but the index is on cuda"):
         proj.gather(torch.zeros(SIZE, 2))

@@ -37,6 +37,7 @@ def test_dry_run_of_the_one_command(tmp_path, monkeypatch):
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert all(row["peers"] and not row["dropped"] for row in rows)
     assert "six in-place scatters" in (tmp_path / "gpu.md").read_text()
+    assert re.search(r"cosmic \| [\d.]+ m?s", (tmp_path / "gpu_imager.md").read_text())
     assert len(json.loads((tmp_path / "launch.json").read_text())) == 8
 
 

@@ -107,7 +107,7 @@ class DataConfig(Settings):
 class LoopConfig(Settings):
     steps: Count = 1000
     batch: Annotated[Count, Field(le=2**16)] = 1  # samples a step, in each process
-    learning_rate: Positive = 2e-3  # Adam's, at its peak
+    learning_rate: Annotated[Positive, Field(le=1e30)] = 2e-3  # Adam's, at its peak
     pos_weight: Positive = 2.0  # the weight of a signal pixel in the built-in loss
     loss: Annotated[str, AfterValidator(_check_own)] | None = None  # a user's class
     init: Path | None = None  # a run or a state_dict file, with the weights to start from

@@ -37,7 +37,10 @@ class Lookup:
         self.rows, self.keys, self.cells = rows, np.append(keys[order], -1), np.append(order, -1)
 
     def find(self, rows: ArrayLike) -> Ints:
-        triples = np.asarray(rows)
+        try:
+            triples = np.asarray(rows)
+        except ValueError as error:
+            raise InputError(f"rows must be three lists of one length: {error}") from None
         if (
             triples.ndim != 2
             or len(triples) != 3

@@ -28,6 +28,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 BYTES_A_POINT = 250  # at the peak, while the times and chi² are computed
+_LARGEST = 2.0**53  # A DAQ's 64-bit time stamps are beyond it.
 _FIRST_GUESS = 32  # points for each hit; with more, the search is run again
 
 
@@ -143,14 +144,17 @@ _search = kernel(_search)
 
 
 def _listed(name: str, values: Tensor | ArrayLike, whole: bool) -> Tensor:
+    try:
+        values = values if isinstance(values, Tensor) else np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must have one entry a hit: {error}") from None
     if whole:
         values = as_integers(name, values)
     elif not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind not in "iuf":
-            raise InputError(f"{name} must be numbers, not {array.dtype}")
-        single = array.dtype.kind == "f" and array.itemsize <= 4
-        values = torch.from_numpy(array.astype("f4" if single else "f8"))
+        if values.dtype.kind not in "iuf":
+            raise InputError(f"{name} must be numbers, not {values.dtype}")
+        single = values.dtype.kind == "f" and values.itemsize <= 4
+        values = torch.from_numpy(values.astype("f4" if single else "f8"))
     if values.ndim != 1:
         raise InputError(f"{name} must have one entry a hit, not the shape {tuple(values.shape)}")
     if values.is_complex() or values.dtype == torch.bool:
@@ -172,6 +176,8 @@ def _checked_hits(cells: CellMap, rank: Ints, given: list[Tensor], tolerance: fl
         (~np.isfinite(time), "time", time, "which is not finite"),
         (~np.isfinite(width), "width", width, "which is not finite"),
         (width < 0, "width", width, "which is negative"),
+        (abs(time) >= _LARGEST, "time", time, "which float64 rounds: subtract the event's start"),
+        (width >= _LARGEST, "width", width, "which is over 2^53"),
     ]:
         for hit in np.flatnonzero(wrong)[:1]:
             others = f"; so it is for {wrong.sum():,} hits in all" if wrong.sum() > 1 else ""

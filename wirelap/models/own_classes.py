@@ -31,7 +31,10 @@ def import_class(name: str) -> Callable[..., Any]:
     if (folder := str(file.resolve().parent if file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     with running(f"importing {name}"):
-        module = _import_file(file.resolve()) if file else import_module(place)
+        try:
+            module = _import_file(file.resolve()) if file else import_module(place)
+        except SystemExit as stop:  # It would end our command too, perhaps as a success.
+            raise ImportError('it exits; put a script under `if __name__ == "__main__":`') from stop
     found: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(found):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]

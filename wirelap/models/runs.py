@@ -11,6 +11,7 @@ A checkpoint is a `torch.save` file of plain values and tensors, and is read wit
 Format 1 has one `fingerprint` in place of the list, since all its anodes were wired alike.
 """
 
+import json
 import os
 import pickle
 import zipfile
@@ -23,6 +24,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from wirelap.configs.reading import validate
 from wirelap.configs.training import TrainingConfig, is_own
 from wirelap.data import Frame
 from wirelap.data.anodes import Anodes, anode_name, with_detector
@@ -113,15 +115,20 @@ class Checkpoint:
     def parse(cls, path: Path, stored: Any) -> Self:
         if not isinstance(stored, dict) or "format_version" not in stored:
             raise InputError(f"{path}: it is not a checkpoint of `wirelap train`")
-        if (version := stored["format_version"]) not in (1, FORMAT_VERSION):
+        version = stored["format_version"]
+        if not (isinstance(version, int) and 1 <= version <= FORMAT_VERSION):
             raise InputError(
                 f"{path}: its format version is {version}, and this wirelap "
                 f"reads up to {FORMAT_VERSION}; upgrade wirelap"
             )
         try:
-            config = TrainingConfig.model_validate_json(stored["config"])
+            config = validate(TrainingConfig, json.loads(stored["config"]), "its config")
             first, *others = [stored["fingerprint"]] if version == 1 else stored["fingerprints"]
-            return cls(path, config, first, stored["step"], stored["state"], others)
+            if not all(isinstance(fingerprint, str) for fingerprint in (first, *others)):
+                raise TypeError("its fingerprints are not text")
+            if not (isinstance(step := stored["step"], int) and step >= 0):
+                raise ValueError(f"its step is {step!r:.40}")
+            return cls(path, config, first, step, {**stored["state"]}, others)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path}: it is damaged: {error}") from error
 
@@ -213,7 +220,15 @@ def load_run(
     """
     checkpoint = Checkpoint.load(run)
     config = with_detector(checkpoint.config, detector)
-    anodes = Anodes.of(config, others=True)
+    try:
+        anodes = Anodes.of(config, others=True)
+    except (InputError, FileNotFoundError) as error:
+        if detector is not None:
+            raise
+        raise InputError(
+            f"{checkpoint.path}: its detector cannot be read: {error}. "
+            "If that has moved, give --map (in Python, detector=)"
+        ) from error
     name = anodes.first if anode is None else anode_name(anode)
     if name not in anodes.rows:
         raise InputError(f"{config.detector}: no anode {name}; it has {', '.join(anodes.rows)}")

@@ -13,6 +13,7 @@ import pytest
 
 import wirelap as wl
 from tests.app.frames.events import event
+from tests.fuzzing import trials
 from wirelap.data import write_frames
 
 NAMES = ["a", "b.1", "b.2", "c", "d"]
@@ -49,13 +50,32 @@ def test_a_bad_file_is_named_and_the_rest_go_on(cli):
     assert "none/*.tar: No such file" in second and last == "wirelap: 2 of 6 files failed"
 
 
-def test_resume_skips_finished_outputs(cli):
+def test_resume_skips_finished_outputs(cli, cells):
     Path("out").mkdir()
-    Path("out/c.h5").write_text("finished")
+    write_frames("out/c.h5", [event(cells, 99)])
+    finished = Path("out/c.h5").read_bytes()
     result = cli(*PROJECT, "--resume")
     assert (result.returncode, result.stderr) == (0, "Skipped 1 finished file\n")
-    assert written() == NAMES and Path("out/c.h5").read_text() == "finished"
+    assert written() == NAMES and Path("out/c.h5").read_bytes() == finished
     assert cli(*PROJECT, "--resume").stdout == ""
+
+
+@trials(3, 60)
+@pytest.mark.parametrize("ending", ["h5", "npz", "tar.gz"])
+def test_resume_makes_damaged_outputs_again(cli, ending, count):
+    command = [*PROJECT[:-1], f"out/{{name}}.{ending}", "--resume"]
+    assert cli(*command).returncode == 0
+    path = Path(f"out/c.{ending}")
+    whole, wanted = path.read_bytes(), next(wl.read_frames(path, "mp3_roi")).data
+    cuts = [whole[:end] for end in np.random.default_rng(0).integers(len(whole), size=count)]
+    for content in [b""] if ending == "tar.gz" else [b"", bytes(len(whole)), *cuts]:
+        path.write_bytes(content)
+        done = cli(*command)
+        assert (
+            done.stderr
+            == f"{path}: it is damaged or truncated, and is made again\nSkipped 4 finished files\n"
+        )
+        np.testing.assert_array_equal(next(wl.read_frames(path, "mp3_roi")).data, wanted)
 
 
 def test_check_reports_each_file_and_exits_with_the_worst(cli, cells):

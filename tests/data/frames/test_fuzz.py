@@ -1,13 +1,12 @@
 """A mutated frame file either reads or is refused by name."""
 
 import gzip
-import io
-import zipfile
 
 import numpy as np
 import pytest
 
 import wirelap as wl
+from tests.fuzzing import mutated, mutated_member, trials
 from wirelap.data import list_frames, write_frames
 
 KINDS = [".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".zip", ".h5", "inside.tar.gz", "inside.zip"]
@@ -18,39 +17,8 @@ FRAMES = [
 ]
 
 
-def mutated(content, random):
-    content = bytearray(content)
-    # Zero padding, which is most of a small file, would soak up the changes.
-    places = np.flatnonzero(np.convolve(np.frombuffer(content, np.uint8) > 0, [1, 1, 1], "same"))
-    place = random.choice(places)
-    match random.integers(5):
-        case 0:
-            del content[place:]
-        case 1:
-            del content[place : place + random.integers(1, 20)]
-        case 2:
-            content[place] ^= 1 << random.integers(8)
-        case 3:
-            content[place] = random.choice(list(b"0123456789-(),'fiuOUS<>"))
-        case 4:
-            content[place : place + 4] = random.bytes(4)
-    return bytes(content)
-
-
-def mutated_member(content, random):
-    """A sound zip around a mutated member, which its checksum would otherwise stop."""
-    out = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(out, "w") as new:
-        victim = random.choice(old.namelist())
-        for name in old.namelist():
-            new.writestr(
-                name, mutated(old.read(name), random) if name == victim else old.read(name)
-            )
-    return out.getvalue()
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Reading `.npy`", "ignore:.*xz")
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.long)])
+@trials(100, 3000)
 @pytest.mark.parametrize("kind", KINDS)
 def test_mutated_files_read_or_are_refused(kind, count, tmp_path):
     path = tmp_path / f"frames{kind}"

@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import time
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +19,7 @@ from itertools import count
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import h5py
 import typer
 
 from wirelap.app.progress import counted, note, progress
@@ -69,7 +71,7 @@ def each_file(
     share = jobs[task.rank :: task.count]
     if task.count > 1:
         note(f"Task {task.rank} of {task.count} takes {len(share):,} of the {len(jobs):,} files")
-    todo = [job for job in share if not (resume and job.output.is_file())]
+    todo = [job for job in share if not (resume and _is_finished(job.output))]
     if len(todo) < len(share):
         note(f"Skipped {counted(len(share) - len(todo), 'finished file')}")
     failed = _run(todo, read, work, start, show_progress=task.count == 1) if todo else 0
@@ -79,6 +81,26 @@ def each_file(
         _wait_for_the_others(task)
     if failed:
         raise typer.Exit(2)
+
+
+def _is_finished(output: Path) -> bool:
+    """An output is whole when it gets its name, but a node's crash or a broken copy may cut it.
+
+    HDF5 and zip show that at once. A compressed tar would have to be read to its end, so is not.
+    """
+    if not output.is_file():
+        return False
+    whole = output.stat().st_size > 0
+    if output.suffix.lower() in (".zip", ".npz"):
+        whole = zipfile.is_zipfile(output)
+    elif output.suffix.lower() in (".h5", ".hdf5"):
+        try:
+            h5py.File(output, "r", locking=False).close()
+        except OSError as error:
+            whole = bool(error.errno)  # It is the system's refusal, and not the content's fault.
+    if not whole:
+        note(f"{output}: it is damaged or truncated, and is made again")
+    return whole
 
 
 def _list_jobs(

@@ -119,11 +119,9 @@ def train(
             networks.on(anode)
     adam = torch.optim.Adam(networks.parameters(), foreach=True)
     model, optimizer = fabric.setup(networks, adam)
-    parts: dict[str, Any] = {"optimizer": adam, "scaler": fabric.strategy.precision}
-    for name, part in parts.items():
-        if start.state.get(name):
-            part.load_state_dict(start.state[name])
-    parts["network"] = networks.first
+    scaler = fabric.strategy.precision
+    _restore(start, adam, scaler)
+    parts: dict[str, Any] = {"optimizer": adam, "scaler": scaler, "network": networks.first}
 
     loader = batches(events[0], config, workers, step, fabric.global_rank, fabric.world_size)
     clock = time.perf_counter()
@@ -162,6 +160,24 @@ def train(
         report(step, mean, check)
     counts = torch.tensor(list(drawn.values()), device=fabric.device)
     return dict(zip(drawn, fabric.strategy.all_reduce(counts, None, "sum").tolist(), strict=True))
+
+
+def _restore(start: Checkpoint, adam: torch.optim.Adam, scaler: Any) -> None:
+    """Go on with a checkpoint's moments. torch matches them by position, and checks nothing."""
+    try:
+        if stored := start.state.get("optimizer"):
+            adam.load_state_dict(adam.state_dict() | {"state": stored["state"]})
+        for weights, own in adam.state.items():
+            shapes = [own[name].shape for name in ("step", "exp_avg", "exp_avg_sq")]
+            if shapes != [(), weights.shape, weights.shape] or own["step"] < 0:
+                raise ValueError("its moments have other shapes than the parameters")
+        if stored := start.state.get("scaler"):
+            scaler.load_state_dict(stored)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{start.path}: its optimiser does not fit the network ({error}); "
+            "start another run from its weights with --init"
+        ) from error
 
 
 def _diverged(what: str, step: int, start: Checkpoint) -> InputError:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -21,9 +22,10 @@ from wirelap.data.datasets.samples import on_ticks
 from wirelap.data.frame import Frame
 from wirelap.data.frames.events import matching
 from wirelap.data.frames.reader import list_frames, read_frames
-from wirelap.errors import InputError
+from wirelap.errors import InputError, naming
 from wirelap.geometry.rows import named_order, rows_of
 from wirelap.geometry.wires import Ints
+from wirelap.memory import check_memory
 
 _OPTION = re.compile(r"--(ticks|rows|orientation)\b( \(in Python[^)]*\))?")
 
@@ -97,7 +99,8 @@ class FrameSource:
                     planes += read(file, own, ident=event, rows=rows)
             if not planes:  # The reader tells an empty event from a wrong tag or ident.
                 planes += read(file, tags, ident=event, rows=rows)
-            frame = _joined(planes, tags)
+            with naming(f"{self.path}: event {event}"):
+                frame = _joined(planes, tags)
             yield frame if channel_ids is None else frame.on_rows(channel_ids)
 
 
@@ -112,9 +115,19 @@ def _all_tags(listed: dict[Path, dict[int, list[str]]]) -> dict[int, list[str]]:
 
 def _joined(planes: list[Frame], tags: Sequence[str]) -> Frame:
     """One frame on all the channels and ticks of frames that have some of the tags each."""
-    ids = np.unique(np.concatenate([plane.channel_ids for plane in planes]))
+    ids, uses = np.unique(np.concatenate([p.channel_ids for p in planes]), return_counts=True)
+    for shared in ids[uses > 1][:1]:
+        raise InputError(f"channel {shared} is in the files of two planes")
+    for a, b in pairwise(planes):
+        if a.tick != b.tick or abs(a.time - b.time) >= a.tick / 2:
+            raise InputError(
+                f"one plane has ticks of {a.tick:g} ns from {a.time:g} ns, "
+                f"and another of {b.tick:g} ns from {b.time:g} ns"
+            )
     ends = [plane.first_tick + plane.data.shape[-1] for plane in planes]
     ticks = range(min(plane.first_tick for plane in planes), max(ends))
+    size = (4 * len(tags) + 1) * len(ids) * len(ticks)
+    check_memory(2 * size, f"joining the planes on ticks {ticks.start} to {ticks.stop}")
     data = np.zeros((len(tags), len(ids), len(ticks)), np.float32)
     dead = np.zeros(data.shape[1:], bool)
     for plane in (on_ticks(plane, ticks) for plane in planes):

@@ -78,7 +78,7 @@ class RebinnedFile:
         try:
             with h5py.File(path, "r", locking=False) as file:
                 index = json.loads(file["index"][()])
-        except (OSError, KeyError):
+        except (OSError, KeyError, ValueError):
             index = None
         if index is None or index["stamp"] != stamp:
             stored = inputs.stored if inputs and inputs.source == source.path else source.stored()

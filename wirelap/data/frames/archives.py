@@ -6,6 +6,7 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
@@ -58,22 +59,27 @@ def _indexed(members: Iterable[_Member], keep: Needed = lambda ident, key: False
     return list(events.values())
 
 
-def _open_zip(path: Path) -> zipfile.ZipFile:
-    if zipfile.is_zipfile(path):
-        return zipfile.ZipFile(path)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        header = content.rfind(b"PK\3\4")  # of the last member, whose name follows it
-        name = _NAME.search(content[header : header + 256].decode("latin-1"))
-    place = f" in or after event {name[3]}" if name else ""
-    raise InputError(f"it is damaged or truncated{place}: the zip file's directory is missing")
-
-
-def zip_events(path: Path) -> Iterator[Event]:
-    with _open_zip(path) as archive:
+@contextmanager
+def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open a zip, so that a damaged directory is an error and never hides a member."""
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header = data.rfind(b"PK\3\4")  # of the last member, whose name follows it
+            name = _NAME.search(data[header : header + 256].decode("latin-1"))
+        place = f" in or after event {name[3]}" if name else ""
+        raise InputError(f"it is damaged or truncated{place}: the zip file's directory is missing")
+    with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
             # The directory has no checksum. Opening a member compares the two copies of its name.
             with reading(info.filename):
                 archive.open(info).close()
+                if b"PK\1\2" in info.comment + info.extra:
+                    raise zipfile.BadZipFile("its entry in the directory runs over the next")
+        yield archive
+
+
+def zip_events(path: Path) -> Iterator[Event]:
+    with open_zip(path) as archive:
         yield from _indexed(
             member
             for info in archive.infolist()
@@ -115,20 +121,27 @@ def _is_plain(archive: tarfile.TarFile) -> bool:
     return isinstance(archive.fileobj, io.BufferedReader)
 
 
+def tar_files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """The files of a tar. A plain one that was cut between two of them is an error too."""
+    end = 0
+    for info in archive:
+        end = archive.offset
+        if info.isfile():
+            yield info
+    if _is_plain(archive) and archive.fileobj.tell() <= end:
+        raise tarfile.ReadError("the archive's end marker is missing")
+
+
 def _tar_members(archive: tarfile.TarFile, follower: tarfile.TarFile) -> Iterator[_Member]:
-    end, place = 0, ""
+    place = ""
     try:
-        for info in archive:
-            end = archive.offset
-            if info.isfile():
-                openers = (partial(tar.extractfile, info) for tar in (archive, follower))
-                for member in _member(info.name, info.size, *openers):
-                    place = f" in or after event {member.ident}"
-                    yield member
+        for info in tar_files(archive):
+            openers = (partial(tar.extractfile, info) for tar in (archive, follower))
+            for member in _member(info.name, info.size, *openers):
+                place = f" in or after event {member.ident}"
+                yield member
     except (tarfile.TarError, EOFError) as error:
         raise InputError(f"it is damaged or truncated{place}: {error}") from error
-    if _is_plain(archive) and archive.fileobj.tell() <= end:
-        raise InputError(f"it is truncated{place}: the archive's end marker is missing")
 
 
 def tar_events(

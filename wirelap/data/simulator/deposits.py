@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from wirelap.data.frames.archives import open_tar
+from wirelap.data.frames.archives import open_tar, open_zip, tar_files
 from wirelap.data.frames.events import reading
 from wirelap.data.frames.npy import read_npy
 from wirelap.errors import InputError
@@ -16,6 +16,7 @@ from wirelap.memory import check_memory
 
 Floats = NDArray[np.float64]
 _NAME = re.compile(r"depo_(data|info)_(0|[1-9][0-9]{0,17})\.npy")
+_LARGEST = np.float64(9e18)  # ns since 1970 fit, and sums of electrons stay within float32
 
 
 class Deposits(NamedTuple):
@@ -33,12 +34,6 @@ class Deposits(NamedTuple):
         return Deposits(*parts)
 
 
-def _name(member: str) -> str | None:
-    """The name of the array of deposits that an archive's member holds, if it is one."""
-    path = PurePosixPath(member)
-    return path.stem if _NAME.fullmatch(path.name) else None
-
-
 class DepositFile:
     """The sets of deposits in a tar, zip or npz archive.
 
@@ -49,13 +44,15 @@ class DepositFile:
     """
 
     def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise InputError(f"{path}: no such file of deposits")
         self._path = path
         self._zipped: dict[str, str] = {}  # the member of each array
         self._held: dict[str, NDArray[Any]] = {}
         with path.open("rb") as file, reading(path):
             if file.read(2) == b"PK":
-                with zipfile.ZipFile(file) as archive:
-                    self._zipped = {name: m for m in archive.namelist() if (name := _name(m))}
+                with open_zip(path) as archive:
+                    self._zipped |= ((n, m) for m in archive.namelist() if (n := self._new_name(m)))
             else:
                 self._hold_tar()
             names = (name.split("_") for name in self._zipped | self._held)
@@ -63,12 +60,19 @@ class DepositFile:
             if not self.sets:
                 raise InputError("it has no array named depo_data_<n>")
 
+    def _new_name(self, member: str) -> str | None:
+        """The name of the array of deposits that an archive's member holds, if it is one."""
+        path = PurePosixPath(member)
+        if not _NAME.fullmatch(path.name):
+            return None
+        if path.stem in self._held or path.stem in self._zipped:
+            raise InputError(f"{path.stem} occurs twice; each set needs its own number")
+        return path.stem
+
     def _hold_tar(self) -> None:
         with open_tar(self._path) as archive:
-            for member in archive:
-                if member.isfile() and (name := _name(member.name)):
-                    if name in self._held:
-                        raise InputError(f"{name} occurs twice; each set needs its own number")
+            for member in tar_files(archive):
+                if name := self._new_name(member.name):
                     check_memory(member.size, f"holding {name} (an npz file needs none)")
                     self._held[name] = read_npy(archive.extractfile(member), name, member.size)
 
@@ -92,8 +96,11 @@ class DepositFile:
                 raise InputError(f"{name} is 7 x 7, and no {info_name} tells its orientation")
             if data.shape[1] != 7 or (info.shape == (4, 7) and len(data) == 7):
                 data, info = data.T, info.T
-            if not np.isfinite(data).all():
-                raise InputError(f"{name} holds NaN or infinity")
+            if info.shape not in ((len(data), 4), (0,)):
+                raise InputError(f"{info_name} must have 4 numbers for each deposit of {name}")
+            for array, values in ((name, data), (info_name, info)):
+                if not (np.abs(values) < _LARGEST).all():
+                    raise InputError(f"{array} holds NaN, infinity or a value over {_LARGEST:g}")
         tracks = np.full(len(data), -1)
         # The columns of info are the track, the particle's code, the generation and the child.
         # A drifted deposit is stored with its ancestors, whose generation is above 0.

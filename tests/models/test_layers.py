@@ -63,6 +63,17 @@ def test_weights_serve_any_map():
     assert sum(p.numel() for p in wl.CellConv(MAPS[0], 3, 2, 5).parameters()) == 3 * 35 + 12
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_that_was_emptied_keeps_its_map(kind):
+    cells = KINDS[kind]()
+    layer, frame = made(cells)
+    model = nn.Sequential(layer, *[wl.CoarsePool(cells.coarsen(3))] if "coarse" not in kind else [])
+    expected, state = model(frame), copy.deepcopy(model.state_dict())
+    model._apply(lambda x: torch.full_like(x, 1))  # as `to_empty` may
+    model.load_state_dict(state)
+    assert torch.equal(model(frame), expected)
+
+
 def test_a_frame_may_be_an_array():
     layer, frame = made(MAPS[0])
     assert torch.equal(layer(frame.numpy()), layer(frame))

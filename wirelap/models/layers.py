@@ -4,16 +4,19 @@ They take `(batch, features, channels, ticks)`, as `nn.Conv2d` does, with the ro
 `cells.coarsen(k)` in any order. Their parameters do not depend on the map.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from wirelap.errors import InputError
 from wirelap.geometry import CellMap, CoarseMap
 from wirelap.models.plane_linear import plane_linear
 from wirelap.projection import PersistentIndex, Projector
+from wirelap.projection.backends import accumulator
 from wirelap.projection.inputs import Array, tensors
 
 
@@ -24,7 +27,23 @@ def _applied(layers: Any, x: Tensor, sizes: list[int]) -> Tensor:
     return plane_linear(x, sizes, torch.stack(weights), stacked)
 
 
-class CellConv(nn.Module):
+class _OfMap(nn.Module):
+    """A layer with buffers that come from the map, and so are in no checkpoint."""
+
+    def _keep(self, **arrays: NDArray[Any]) -> None:
+        self._arrays = arrays
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.from_numpy(array).clone(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """They follow a change of device, but `to_empty` must not empty them."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, array in self._arrays.items():
+            setattr(self, name, torch.tensor(array, device=getattr(self, name).device))
+        return self
+
+
+class CellConv(_OfMap):
     """A learned layer over the cells: `(B, in_features, C, T)` to `(B, out_features, C, T)`.
 
     For each channel and hidden unit it takes the greatest `relu(own + a + b)` over the channel's
@@ -65,8 +84,7 @@ class CellConv(nn.Module):
         self.projector = Projector.from_cells_chans(rows, self.channels)
         self._plane_sizes = np.bincount(cells.planes, minlength=3).tolist()
         has_cells = np.bincount(rows.ravel(), minlength=self.channels) > 0
-        for name, array in {"order": order, "inverse": inverse, "has_cells": has_cells}.items():
-            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self._keep(order=order, inverse=inverse, has_cells=has_cells)
         self._gaps = not has_cells.all()
 
     def forward(self, frame: Array) -> Tensor:
@@ -91,18 +109,25 @@ class CellConv(nn.Module):
         return result.index_select(2, self.inverse) if self._moves else result
 
 
-class CoarsePool(nn.Module):
+class CoarsePool(_OfMap):
     """Moves a frame `(..., C, T)` between the rows of a map and those of `cells.coarsen(k)`."""
+
+    sizes: Tensor  # for each channel, how many share its coarse row
 
     def __init__(self, coarse: CoarseMap) -> None:
         super().__init__()
         if not hasattr(coarse, "parents"):
             raise InputError(f"coarse must be from cells.coarsen(k), not a {type(coarse).__name__}")
         self.index = PersistentIndex(coarse.parents, len(coarse.planes), dim=-2)
+        self._keep(sizes=np.bincount(coarse.parents)[coarse.parents])
 
     def pool(self, frame: Array, reduce: str = "mean") -> Tensor:
         """Each coarse row gets the "mean", "sum", "amax" or "amin" of its channels."""
-        return self.index.scatter(frame, reduce)
+        (x,) = tensors(self.sizes, frame)
+        if reduce != "mean" or not isinstance(x, Tensor):
+            return self.index.scatter(frame, reduce)
+        # Dividing the coarse frame afterwards would make a large step over twice as slow.
+        return self.index.scatter(x, "sum", 1 / self.sizes.to(accumulator(x.dtype)))
 
     def unpool(self, coarse_frame: Array) -> Tensor:
         """Each channel gets the value of its coarse row."""

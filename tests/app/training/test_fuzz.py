@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import wirelap as wl
-from tests.app.training.helpers import config, refused, weights
+from tests.app.training.helpers import config, logged, refused, weights
 from tests.fuzzing import mistyped, mutated, mutated_member, trials
 from wirelap.configs.training import TrainingConfig, read_training
 
@@ -121,12 +121,17 @@ def test_what_fuzzing_found_is_named(train, cli):
     refused(cli("train", config(training__learning_rate=1e38)), "training.learning_rate")
 
     train(config(**SHORT, **OWN), "-o", "run")
+    log = Path("run/metrics.csv")
+    log.write_text(log.read_text().replace("\n1,", "\n1.0,"))  # as a table of floats is saved
+    train("train.toml", "-o", "run", "--resume", "--steps", 2)
+    assert logged("run", "step") == [1, 2]
+
     # The same parameters in another order: the weights go by name, and Adam's moments do not.
     reordered = "        self.first = self._modules.pop('first')\n        self.register_buffer("
     Path("own.py").write_text(
         Path("own.py").read_text().replace("        self.register_buffer(", reordered)
     )
-    refused(cli("train", "train.toml", "-o", "run", "--resume", "--steps", 2), "--init")
+    refused(cli("train", "train.toml", "-o", "run", "--resume", "--steps", 3), "--init")
 
     Path("small.toml").rename("moved.toml")
     refused(cli("export", "run", "-o", "x.ts"), "run/last.ckpt", "small.toml", "--map")

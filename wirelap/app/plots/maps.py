@@ -40,6 +40,8 @@ def plot_map(
         size: the zoom's side in mm. By default, nine W pitches.
         channel: the ID whose cells to draw. By default, a U channel with the most wires.
     """
+    if not isinstance(cells, CellMap):
+        raise InputError(f"cells must be a CellMap, not {type(cells).__name__}")
     views = [views] if isinstance(views, str) else views
     if not views or not set(views) <= set(_VIEWS):
         raise InputError(f"views must be some of {', '.join(_VIEWS)}, not {views!r:.60}")

@@ -102,7 +102,7 @@ def _cut_csv(path: Path, step: int) -> None:
         raise InputError(
             f"{path}: training would overwrite it; move it, or name another run with -o"
         )
-    whole = (re.fullmatch(r"(\d+),.*\n", row) for row in rows)
+    whole = (re.fullmatch(r"(\d{1,18})(?:\.0*)?,.*\n", row) for row in rows)
     with replacing(path) as draft:
         kept = [row[0] for row in whole if row and int(row[1]) <= step]
         draft.write_text("".join([_HEADER, *kept]), encoding="utf-8")

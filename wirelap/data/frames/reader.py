@@ -5,7 +5,7 @@ ticks that were asked for. This module chooses among the tags, and says what a f
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -150,7 +150,7 @@ class _Reader:
         rows: ArrayLike | None,
         require_ticks: bool,
     ) -> Self:
-        tags = (tag,) if isinstance(tag, str) else tuple(tag)
+        tags = tuple(tag) if isinstance(tag, Iterable) and not isinstance(tag, str) else (tag,)
         if not tags or not all(isinstance(name, str) for name in tags):
             raise InputError(f"tag must be a name or a list of names, not {tag!r}")
         if orientation not in (None, *ORIENTATIONS):

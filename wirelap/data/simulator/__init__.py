@@ -35,6 +35,9 @@ class Simulator:
     """
 
     def __init__(self, cells: CellMap, config: SimulationConfig | None = None) -> None:
+        if not (isinstance(cells, CellMap) and isinstance(config, SimulationConfig | None)):
+            given = f"{type(cells).__name__} and {type(config).__name__}"
+            raise InputError(f"Simulator takes a CellMap and a SimulationConfig, not {given}")
         self.cells, self.config = cells, config or SimulationConfig()
         rows, ticks = len(cells.channel_ids), self.config.ticks
         check_memory(rows * ticks * _BYTES_A_PIXEL, f"an event of {rows} channels x {ticks} ticks")

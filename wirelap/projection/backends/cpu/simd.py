@@ -326,13 +326,12 @@ def side_by_side(builder: Any, parts: list[Any]) -> Any:
     return shuffle(builder, a, b, list(range(2 * a.type.count)))
 
 
-@operation(lambda x, like: types.UniTuple(like, x.lanes // like.lanes))
-def pieces(context: Any, builder: Any, call: Any, x: Any, like: Any) -> Any:
-    """The reverse of `side_by_side`: a tuple of vectors that are as wide as `like`."""
-    count = like.type.count
-    starts = range(0, x.type.count, count)
-    parts = [shuffle(builder, x, x, list(range(start, start + count))) for start in starts]
-    return context.make_tuple(builder, call.return_type, parts)
+@operation(lambda x, parts: x)
+def rotated(context: Any, builder: Any, call: Any, x: Any, parts: Any) -> Any:
+    """`x` with the first of so many equal parts moved to its end. `parts` is a constant."""
+    count = x.type.count
+    first = count // call.args[1].literal_value
+    return shuffle(builder, x, x, [(first + lane) % count for lane in range(count)])
 
 
 @operation(lambda x, like: like)

@@ -114,9 +114,11 @@ def _visit_mutually(
         windows = load_rows(moving.windows, numbers, bundle * (1 + job.width) + 1, zero, zeros)
         x, other = simd.repeated(load(kept.windows, at, zero), zeros), load(job.top, at, zero)
         total = _plainly_joined(join, tables.combined(x, windows, job), total, job)
-        for product in simd.pieces(tables.combined(own, windows, job), zero):
-            other = _plainly_joined(join, product, other, job)
-        store(job.top, at, other)
+        eight = tables.combined(own, windows, job)  # which are joined into the first
+        four = _plainly_joined(join, eight, simd.rotated(eight, 2), job)
+        two = _plainly_joined(join, four, simd.rotated(four, 4), job)
+        one = _plainly_joined(join, two, simd.rotated(two, 8), job)
+        store(job.top, at, _plainly_joined(join, simd.repeated(one, zero), other, job))
     # The kept rows may be among these rows, so their totals are read only now.
     store(
         job.top, row * lanes, _plainly_joined(join, total, load(job.top, row * lanes, zeros), job)

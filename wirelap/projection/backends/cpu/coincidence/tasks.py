@@ -75,8 +75,9 @@ def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
     count = threads.threads_for(len(order.bundles) * tiles * lanes // 2)
     if count == 1:
         return lanes, [Task(0, 0, size, 0, tiles)], 1
-    # Cut the rows just enough to give every thread about the same number of visits.
-    cuts = min(count // gcd(tiles, count), -(-8 * count // tiles))
+    # Cut the rows just enough to give every thread about the same number of visits. Bundles of 8
+    # are quicker with the rows uncut, since visits can then be mutual.
+    cuts = min(count // gcd(tiles, count), -(-(2 if order.width == 8 else 8) * count // tiles))
     starts = groups.searchsorted([groups[-1] * cut // cuts for cut in range(cuts)]).tolist()
     parts = list(pairwise(sorted({size, *(min(start * ROWS, size) for start in starts)})))
     # Neighbouring tiles share cache lines, so a task has several; but there are enough tasks for a

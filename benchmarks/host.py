@@ -52,6 +52,8 @@ def jobs(cells, device):
     yield "gather, three planes", proj.gather, frame
     for reduce in ("sum", "mean", "amax"):
         yield f"scatter {reduce}", partial(proj.scatter, reduce=reduce), values
+    yield "masked scatter sum", partial(proj.scatter, mask=values[:, 0] > 0.5), values
+    yield "scatter sum of three planes", lambda x: proj.scatter([x, x, x]), values
     yield "`scatter_` of one plane", lambda x: one.scatter_(frame.detach(), x), values
     for reduce in ("sum", "amax"):
         yield f"coincidence {reduce}", lambda x, r=reduce: proj.coincidence(x, r).mp3, frame

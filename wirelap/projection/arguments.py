@@ -173,7 +173,7 @@ def mask_for(entries: Entries, mask: Tensor | None, layout: Layout) -> Tensor | 
     shape = layout.shape(entries.cells)
     if per_cell(entries, mask):
         mask = mask.reshape(entries.cells, *[1] * len(layout.after))
-    if mask.ndim > len(shape) or any(
+    elif mask.ndim > len(shape) or any(
         _differ([have], [want]) and _differ([have], [1])
         for have, want in zip(mask.shape[::-1], shape[::-1], strict=False)
     ):

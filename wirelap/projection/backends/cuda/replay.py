@@ -3,12 +3,12 @@
 A call's *signature* is its options, and each tensor's shape, strides, type, device and alignment.
 Those settle everything that the host does, and working it out takes longer than a small job's
 kernels. So when a signature comes again, the primitive is run on `StandIn`s, which write down what
-is done with them as a Python function. For a gather, that is no more than
+is done with them as a Python function. For a gather, that is in outline
 
-    def replay(t0, t1, t2, t3, t4):
-        t5 = c0(t0, c1, dtype=c2)                           # Tensor.new_empty
-        c3(c4(c5, (t5, c6, c7, c8, c9)), (...), c16, c17)   # a Launch, with its `View`s
-        return t5
+    def replay(_0, t0, _2, _3, _4, _5):   # t0 is the frame; the signature has settled the rest
+        t1 = c2(t0, c0, dtype=c1)         # Tensor.new_empty
+        c9((t1, c3, c4), (t0, c5), ...)   # Launch.run
+        return t1
 
 It holds no tensors but the plan's, and goes when the plan does.
 """

@@ -19,6 +19,7 @@ _A_DETECTOR = (
 )
 
 Tick = Annotated[Whole, Field(gt=-(2**31), lt=2**31)]
+Factor = Annotated[Positive, Field(le=1e30)]  # It is applied in float32.
 _OneOrMore = BeforeValidator(
     lambda value: [value] if isinstance(value, str | int | Path) else value
 )
@@ -81,7 +82,7 @@ class DataConfig(Settings):
     truth: str = "deposplat"
     ticks: tuple[Tick, Tick] | None = None  # the first and the end tick to use
     rebin: Annotated[Count, Field(le=1000)] = 4  # ticks averaged into one
-    scale: Positive = 4000.0  # the inputs are divided by this
+    scale: Annotated[Factor, Field(ge=1e-30)] = 4000.0  # the inputs are divided by this
     threshold: NonNegative = 100.0  # rebinned truth above is signal
     crop: Annotated[Count, Field(le=2**20)] | None = None  # rebinned ticks in a training sample
     held_out: Annotated[Positive, Field(lt=1)] = 0.1  # the share of the files' events
@@ -107,8 +108,8 @@ class DataConfig(Settings):
 class LoopConfig(Settings):
     steps: Count = 1000
     batch: Annotated[Count, Field(le=2**16)] = 1  # samples a step, in each process
-    learning_rate: Annotated[Positive, Field(le=1e30)] = 2e-3  # Adam's, at its peak
-    pos_weight: Positive = 2.0  # the weight of a signal pixel in the built-in loss
+    learning_rate: Factor = 2e-3  # Adam's, at its peak
+    pos_weight: Factor = 2.0  # the weight of a signal pixel in the built-in loss
     loss: Annotated[str, AfterValidator(_check_own)] | None = None  # a user's class
     init: Path | None = None  # a run or a state_dict file, with the weights to start from
     loggers: Annotated[tuple[Literal["csv", "tensorboard"], ...], _OneOrMore] = ("csv",)

@@ -54,7 +54,7 @@ def test_mistyped_configs_read_or_are_refused(count):
             assert TrainingConfig.model_validate_json(read.model_dump_json()) == read
 
 
-@trials(30, 1500)
+@trials(30, 1000)
 def test_any_value_of_any_key_trains_or_is_refused(count, cli):
     Path("script.py").write_text("import sys\nsys.exit(0)")
     Path("broken.py").write_bytes(b"class \xff:")
@@ -85,7 +85,7 @@ def edited(stored, rng):
     return stored
 
 
-@trials(40, 1500)
+@trials(40, 1000)
 def test_a_damaged_run_opens_and_resumes_or_is_refused(count, train, cli):
     train(config(**SHORT, model__kind="unet", model__depth=0), "-o", "clean")
     checkpoint, metrics = Path("run/last.ckpt"), Path("run/metrics.csv")
@@ -118,7 +118,8 @@ def test_a_damaged_run_opens_and_resumes_or_is_refused(count, train, cli):
 def test_what_fuzzing_found_is_named(train, cli):
     Path("script.py").write_text("import sys\nsys.exit(0)")
     refused(cli("train", config(model__kind="script.py:Net")), "importing", "it exits")
-    refused(cli("train", config(training__learning_rate=1e38)), "training.learning_rate")
+    for key in ("training.learning_rate", "training.pos_weight", "data.scale"):
+        refused(cli("train", config(**{key: 1e39})), key)
 
     train(config(**SHORT, **OWN), "-o", "run")
     log = Path("run/metrics.csv")

@@ -1,8 +1,8 @@
 """The one loop of the coincidence kernels: over a task's tiles, on as many threads as pay.
 
 An operation supplies only its `body(job, frame, *rest)`, which does one tile for the task's rows.
-Threads take different tiles. Only where the tiles are too few do they also share out the rows,
-since each must then make the same table.
+Threads take different tiles. Only for the last few do they also share out the rows, since each must
+then make the same table.
 """
 
 from collections import deque
@@ -75,15 +75,17 @@ def split_rows(order: Order, frame: Tensor) -> tuple[int, list[Task], int]:
     count = threads.threads_for(len(order.bundles) * tiles * lanes // 2)
     if count == 1:
         return lanes, [Task(0, 0, size, 0, tiles)], 1
-    # Cut the rows just enough to give every thread about the same number of visits. Bundles of 8
-    # are quicker with the rows uncut, since visits can then be mutual.
-    cuts = min(count // gcd(tiles, count), -(-(2 if order.width == 8 else 8) * count // tiles))
-    starts = groups.searchsorted([groups[-1] * cut // cuts for cut in range(cuts)]).tolist()
-    parts = list(pairwise(sorted({size, *(min(start * ROWS, size) for start in starts)})))
     # Neighbouring tiles share cache lines, so a task has several; but there are enough tasks for a
     # thread whose tiles are sparse to take more of them.
-    shares = ranges(tiles, -(-8 * count // len(parts)))
-    return lanes, [Task(i, *part, *own) for i, part in enumerate(parts) for own in shares], count
+    spare = tiles % count if tiles < 8 * count else 0
+    tasks = [Task(0, 0, size, *own) for own in ranges(tiles - spare, 8 * count)]
+    # Cut the rows of the tiles that are left over, to give the threads about as many visits each.
+    cuts = min(count // gcd(spare, count), -(-8 * count // tiles))
+    starts = groups.searchsorted([groups[-1] * cut // cuts for cut in range(cuts)]).tolist()
+    parts = pairwise(sorted({size, *(min(start * ROWS, size) for start in starts)}))
+    for i, part in enumerate(parts):
+        tasks += [Task(i, *part, tile, tile + 1) for tile in range(tiles - spare, tiles)]
+    return lanes, tasks, count
 
 
 @cache

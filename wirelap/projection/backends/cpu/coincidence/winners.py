@@ -137,6 +137,8 @@ def routed(body: Any, order: Order, frame: Tensor, *rest: Any, adds: bool = Fals
     _, tasks, _ = split_rows(order, frame)
     parts = len({task.part for task in tasks})
     out, view = fresh(frame, parts * frame.shape[1], frame.dtype)
+    if parts > 1:  # Tiles whose rows are not cut write only the first.
+        out[:, frame.shape[1] :] = 0
     each_tile(body, order, frame, view, *rest, adds=adds, numbered=True)
     return out if parts == 1 else out.unflatten(1, (parts, -1)).sum(1)
 

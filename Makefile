@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
+# pip compiles no bytecode below, so each module must be allowed to on its first import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long lint bench gpu
 
 demo: $(READY)
@@ -23,7 +26,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.projection --json benchmarks/results/cpu.json
 	$(BIN)/python -m benchmarks.survey --json benchmarks/results/survey.json
 	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.coincidence
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.build
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.imaging speed

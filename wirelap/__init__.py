@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from wirelap.projection import ActiveCells, PersistentIndex, Projector, portable, step
     from wirelap.projection.cellwise import NotFusedWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ActiveCells",

@@ -52,6 +52,7 @@ def any_size(monkeypatch):
 
     monkeypatch.setattr(blocks, "FUSE_CELLS", 2)
     monkeypatch.setattr(blocks, "FUSE_ELEMENTS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(blocks, "WARN_ELEMENTS", 1)
     monkeypatch.setattr(blocks, "FUSED_GPU_BLOCK", 4096)
     monkeypatch.setattr(blocks, "FUSED_BLOCK", 4096)
     monkeypatch.setattr(blocks, "FUSED_CELLS", 1)

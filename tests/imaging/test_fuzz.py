@@ -94,7 +94,7 @@ def test_find_triples_and_pairs(count):
     pairs = {tuple(pair): number for number, pair in enumerate(listed)}
     for table, find, odd in (
         (TRIPLES, lambda *rows: CELLS.find(rows), ODD),
-        (pairs, active.find, ODD[:-1]),
+        (pairs, active.find, ODD),
     ):
         answered = 0
         for seed in range(count):

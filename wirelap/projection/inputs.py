@@ -61,7 +61,10 @@ def in_place(out: Array) -> Tensor:
 def as_integers(name: str, given: Tensor | ArrayLike) -> Tensor:
     """A tensor of any integer type. An empty list or tensor is accepted whatever its type."""
     if not isinstance(given, Tensor):
-        array = np.asarray(given)
+        try:
+            array = np.asarray(given)
+        except ValueError:
+            raise InputError(f"{name} has rows of different lengths") from None
         if array.size and array.dtype.kind not in "iu":
             raise InputError(f"{name} must be integers, not {array.dtype}")
         kind = np.int32 if np.can_cast(array.dtype, np.int32) else np.int64

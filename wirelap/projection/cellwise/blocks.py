@@ -11,7 +11,9 @@ from wirelap.projection.plan import Plan, planned
 
 # Fusing costs milliseconds a call, so it is tried only from this many cells, and this many
 # elements in one plane of all the cells.
-FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**21, "cuda": 2**24}
+FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**17, "cuda": 2**24}
+# The elements from which a job that is not fused is slow enough to warn of.
+WARN_ELEMENTS = 2**21
 
 # The elements in each argument of `fn`. On a CPU, few enough for a small network to stay in the
 # cache. A GPU needs far more to hide its launches, and so does a compiler, which unrolls the loop.

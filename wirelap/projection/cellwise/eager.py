@@ -33,8 +33,9 @@ class NotFusedWarning(UserWarning):
     """A large `cellwise` is left to torch, which is several times slower than a fused kernel."""
 
 
-def _warn_once(message: str) -> None:
-    if message not in _warned:
+def _warn_once(job: Job, message: str) -> None:
+    slow = _large(job) and job.entries.cells * job.per_cell >= blocks.WARN_ELEMENTS
+    if slow and message not in _warned:
         caller = 7 + compiler_loaded()  # of `cellwise`; `torch.compiler.disable` adds a call
         warnings.warn(message, NotFusedWarning, stacklevel=caller)
         _warned.add(message)
@@ -133,8 +134,9 @@ def run(job: Job) -> Outcome:
             return replay.run(job, fn, replay.FUSED_TRIM)
         if obstacle:
             _warn_once(
+                job,
                 f"cellwise leaves its function to torch, which is 5 to 35 times slower than a "
-                f"fused kernel, because {obstacle}. Pass block= if that is intended."
+                f"fused kernel, because {obstacle}. Pass block= if that is intended.",
             )
         elements = blocks.CPU_BLOCK if job.frame.is_cpu else blocks.LARGE_BLOCK
         block = job.block or blocks.block_length(cells, job.per_cell, elements)
@@ -142,9 +144,9 @@ def run(job: Job) -> Outcome:
         del fn.fn  # The graph must not keep its closure, which may keep the graph.
         return outcome
     except Unrepeatable as reason:
-        if _large(job):
-            _warn_once(
-                f"cellwise must keep its function's tensors for all the cells until backward, "
-                f"because {reason}. To bound the memory, make that part a torch.library.custom_op."
-            )
+        _warn_once(
+            job,
+            f"cellwise must keep its function's tensors for all the cells until backward, "
+            f"because {reason}. To bound the memory, make that part a torch.library.custom_op.",
+        )
         return traced.run(replace(job, block=cells))

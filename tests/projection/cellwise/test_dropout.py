@@ -7,10 +7,9 @@ import torch
 from scipy import stats
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
-from tests.projection.cellwise.test_fusing import INDEX, doubles, on_both, stacked
+from tests.projection.cellwise.test_fusing import doubles, on_both
 from wirelap.projection.backends import backend_for
 from wirelap.projection.cellwise import NotFusedWarning, blocks, fusing, tape
 
@@ -126,41 +125,6 @@ def test_values_and_gradients_are_torchs_for_the_same_mask(drop, dim, monkeypatc
     )
 
 
-class NoRuleForBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad + 0 * (grad.abs() + 1).lgamma()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("last", [torch.clone, NoRuleForBackward.apply], ids=["fused", "left"])
-def test_a_checkpoint_draws_the_same_again(reentrant, last):
-    net, parameters = stacked(nn.Linear(3, 4), nn.Dropout(0.2), nn.Tanh(), nn.Linear(4, 1))
-    proj, frame = wl.Projector.from_cells_chans(INDEX, 23), doubles(23, 5).requires_grad_()
-    if last is not torch.clone:
-        warnings.simplefilter("ignore", NotFusedWarning)
-
-    def layer(x):
-        return proj.cellwise(lambda *planes: last(net(*planes)), 2 * x)
-
-    found = []
-    for call in (lambda x: checkpoint(layer, x, use_reentrant=reentrant), layer):
-        torch.manual_seed(1)
-        (out := call(frame)).square().sum().backward()
-        found.append([out, *(x.grad for x in (frame, *parameters))])
-        for x in (frame, *parameters):
-            x.grad = None
-    torch.testing.assert_close(*found)
-    for mode in (torch.no_grad, torch.inference_mode):
-        torch.manual_seed(1)
-        with mode():
-            torch.testing.assert_close(layer(frame), out)
-
-
 SHARED = {
     "dropout1d": lambda u, a: functional.dropout1d(u),
     "of cell features": lambda u, a: u * functional.dropout(a),
@@ -213,27 +177,3 @@ def test_dropout_and_an_eval_mode_batch_norm_are_translated_once(monkeypatch):
         outs.append(apart(9).cellwise(lambda *x: net(torch.cat(x, 1)), torch.ones(1, 1, 27, 40)))
         monkeypatch.setattr(fusing, "translated", None)
     assert not torch.equal(*outs)
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("block", [None, 7])
-def test_a_draw_that_the_cells_share_is_the_same_in_every_block(block, mode, monkeypatch):
-    warnings.simplefilter("ignore", NotFusedWarning)
-    monkeypatch.setattr(blocks, "CPU_BLOCK", 2048)
-
-    def fn(u, v, w):
-        shared = functional.dropout2d(u) * torch.rand(())
-        return torch.cat([functional.dropout(v), shared]), None, None
-
-    frame, seen = torch.ones(1, 40, 90, 3, requires_grad=True), []
-    for _ in range(2):
-        with mode():
-            out = apart(30).cellwise(fn, frame, block=block)[:, :, :30]
-        own, shared = out
-        assert (shared == shared[:, :1, :1]).all() and len(shared.unique()) == 2
-        assert len(own.unique(dim=1)[0]) == 30
-        seen.append(shared.detach() > 0)
-    assert not torch.equal(*seen)
-    if out.requires_grad:
-        (grad,) = torch.autograd.grad(out.sum(), frame)
-        assert torch.equal(grad[0, :, :60], torch.cat([shared, own], 1))

@@ -4,7 +4,8 @@ The result is `scatter(fn(*gather(frame)))`, but no tensor of all the cells is e
 are taken in blocks (`blocks.py`, `job.py`). That is right only if `fn` treats each cell on its own,
 which `independence.py` tests. Backward computes each block again (`replay.py`), from a record of
 what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled into (`fusing/`).
-`eager.py` chooses between those, and `traced.py` serves torch's compilers and transforms.
+`draws.py` deals out its random numbers. `eager.py` chooses between those, and `traced.py`
+serves torch's compilers and transforms.
 """
 
 from collections.abc import Callable
@@ -55,8 +56,8 @@ def _with_values(job: Job) -> Outcome:
     if not (job.entries.cells and frame.numel()) or frame.is_meta or torch_private.capturing():
         return traced.run(job)
     if job.entries.portable or torch_private.transformed() or not torch_private.ordinary([frame]):
-        job.tried(check_independence)
-        return traced.run(job)
+        shares_a_draw = job.tried(check_independence)
+        return traced.run(replace(job, block=job.entries.cells) if shares_a_draw else job)
     return eager.run(job)
 
 

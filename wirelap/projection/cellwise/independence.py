@@ -6,6 +6,7 @@ tape of operators, so a training loop pays for it in its first step only.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ _REMEMBERS = (
 class _Steady(Tape):
     """Runs a function with constants in place of its random numbers, so that calls compare."""
 
+    spared: object = None  # a request that gets real numbers, the same in every call
+
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args = tree_map_only(nn.Parameter, _without_zeros, args)
         if not signature(op).random:
@@ -47,7 +50,7 @@ class _Steady(Tape):
             return op(**named | off)
         result = super().run(op, args, kwargs)
         self.draws[-1].rewind()
-        for x in tree_leaves(result):
+        for x in tree_leaves(result) if self.requests[-1] != self.spared else ():
             x.fill_(0.75 if x.is_floating_point() else x.dtype == torch.bool)
         return result
 
@@ -82,9 +85,10 @@ def precision_of(tape: Tape, device: torch.device) -> float:
     return max([torch.finfo(dtype).eps for dtype in types], default=0.0)
 
 
-def _called(job: Job, examples: Sequence[Tensor]) -> tuple[list[Tensor], Tape]:
+def _called(job: Job, examples: Sequence[Tensor], spared: object) -> tuple[list[Tensor], Tape]:
     """The results, as (before, cells, after)."""
     tape, cells = _Steady(), examples[0].shape[job.dim]
+    tape.spared = spared
     with tape.rolling():
         values = job.fn(*(x.clone() for x in examples))
     sources, _ = job.sources(job.entries.of_cells(0, cells), values)
@@ -94,16 +98,26 @@ def _called(job: Job, examples: Sequence[Tensor]) -> tuple[list[Tensor], Tape]:
 def check_independence(job: Job) -> set[object]:
     """Raise `InputError` unless `job.fn` treats each cell on its own, and keeps no state.
 
-    Return its requests for random numbers that are the same for any number of cells.
+    Return its requests for random numbers that all the cells share.
     """
+    shared = set()
+    for request in _compared(job):
+        with suppress(InputError):  # as if each cell takes its own row of a table of fixed size
+            _compared(job, spared=request)
+            shared.add(request)
+    return shared
+
+
+def _compared(job: Job, spared: object = None) -> set[object]:
+    """The test itself. Return the requests that were the same for any number of cells."""
     examples = job.examples(_CELLS)
-    whole, tape = _called(job, examples)
+    whole, tape = _called(job, examples, spared)
     precision, common = precision_of(tape, job.frame.device), set(tape.requests)
     for subset in _SUBSETS:
         chosen = torch.tensor(subset, device=job.frame.device)
         planes = [x.index_select(job.dim, chosen) for x in examples[:3]]
         earlier = {tape.memory[number] for number in tape.own}
-        part, tape = _called(job, [*planes, *(x[chosen] for x in examples[3:])])
+        part, tape = _called(job, [*planes, *(x[chosen] for x in examples[3:])], spared)
         # What the first of these calls made may be a cache, which later ones merely read.
         if subset is _SUBSETS[-1] and not earlier.isdisjoint(tape.memory.values()):
             raise InputError(_REMEMBERS)

@@ -67,7 +67,6 @@ class Job:
     reduce: str
     block: int | None
     made_up: bool = True  # whether `examples` invents its cells
-    all_wanted: bool = False  # whether `fn` is tried as if every argument needed a gradient
 
     @property
     def per_cell(self) -> int:
@@ -78,8 +77,6 @@ class Job:
     def wanted(self) -> list[bool]:
         """Which of `fn`'s arguments need a gradient."""
         sources = [self.frame] * 3 + ([] if self.features is None else [self.features])
-        if self.all_wanted:
-            return [x.is_floating_point() for x in sources]
         return [x.requires_grad and torch.is_grad_enabled() for x in sources]
 
     @property

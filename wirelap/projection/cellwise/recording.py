@@ -21,7 +21,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from wirelap.projection import torch_private
 from wirelap.projection.arguments import Values
-from wirelap.projection.cellwise.tape import Common, Draw, Memory, Tape, rerun, tensors_at
+from wirelap.projection.cellwise.draws import Draw, Draws
+from wirelap.projection.cellwise.job import Job
+from wirelap.projection.cellwise.tape import Memory, Tape, rerun, tensors_at
 from wirelap.projection.torch_private import tree_leaves, tree_map_only, version
 
 _ESCAPED = (
@@ -87,7 +89,7 @@ class Recording:
         fn: Callable[..., Values],
         arguments: Sequence[Tensor],
         wanted: Sequence[bool],
-        common: Common | None = None,
+        dealer: Draws | None = None,
     ) -> None:
         anchor = torch.zeros((), requires_grad=True)
         entered = [
@@ -95,7 +97,7 @@ class Recording:
             for x, want in zip(arguments, wanted, strict=True)
         ]
         self._starts = [get_gradient_edge(x) if x.requires_grad else None for x in entered]
-        self.tape, self._saved = Tape(entered, common=common), _Saved()
+        self.tape, self._saved = Tape(entered, dealer=dealer), _Saved()
         since = torch_private.nodes_made()
         with self._saving(), self.tape.rolling():
             # With a view, even a result that is a parameter has a node inside the graph.
@@ -245,25 +247,23 @@ class Recorded:
     Without `shares`, each block has a recording of its own.
     """
 
-    def __init__(self, fn: Callable[..., Values], wanted: Sequence[bool], shares: bool) -> None:
-        self.fn: Any = fn
-        self._wanted, self._shares, self._tracked = wanted, shares, torch.is_grad_enabled()
+    def __init__(self, job: Job, dealer: Draws, shares: bool) -> None:
+        self.fn: Any = job.fn
+        self._dim, self._dealer = job.dim, dealer
+        self._wanted, self._shares, self._tracked = job.wanted, shares, torch.is_grad_enabled()
         self.parameters: dict[Tensor, Tensor] = {}
-        self.common: Common = {}  # the draws that every block must repeat
         self._blocks: list[Block] = []
         self._shared: dict[object, Recording] = {}
         self._copies: dict[StorageWeakRef, UntypedStorage] = {}
 
     def __call__(self, *arguments: Tensor) -> Any:
-        if self.common and not self._tracked:  # In inference mode it would show other operators.
-            with torch.inference_mode(False), torch.no_grad():
-                private = [x.clone() for x in arguments]
-                with Tape(guarded=False, common=self.common).rolling():
-                    return self.fn(*private)
         if not self._tracked:
+            if self._dealer.tried or self._dealer.common:
+                return dealt(self.fn, self._dim, self._dealer, *arguments)
             return self.fn(*_private(arguments))
+        self._dealer.next_block(arguments[0].shape[self._dim])
         with torch.enable_grad():
-            self._latest = Recording(self.fn, _private(arguments), self._wanted, self.common)
+            self._latest = Recording(self.fn, _private(arguments), self._wanted, self._dealer)
         return self._latest.values
 
     def settle(self) -> None:
@@ -296,6 +296,17 @@ class Recorded:
         leaves = [self.parameters[tensor] for tensor in block.recording.parameters]
         results = _Repeat.apply(block, len(arguments), *_private(arguments), *leaves)
         return as_returned(results, block.given)
+
+
+def dealt(fn: Callable[..., Values], dim: int, dealer: Draws, *arguments: Tensor) -> Values:
+    """Call `fn` on the next block, with the random numbers that a recording would get."""
+    dealer.next_block(arguments[0].shape[dim])
+    tracked = torch.is_grad_enabled()
+    # In inference mode it would show other operators.
+    with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+        private = [x.clone() for x in arguments]
+        with Tape(guarded=False, dealer=dealer).rolling():
+            return fn(*private)
 
 
 def _private(arguments: Sequence[Tensor]) -> list[Tensor]:

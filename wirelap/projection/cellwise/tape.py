@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from wirelap.errors import InputError
 from wirelap.projection.backends.steps import Unfusable, require
+from wirelap.projection.cellwise.draws import Draw, Draws
 from wirelap.projection.torch_private import (
     OperatorMode,
     compiler_loaded,
@@ -34,7 +35,6 @@ TAPING = ContextVar("taping", default=False)
 
 # The storages of a tape, by number.
 Memory = dict[int, UntypedStorage]
-Common = dict[object, Tensor | None]
 Value = TypeVar("Value")
 
 
@@ -80,27 +80,6 @@ class Call(NamedTuple):
         return tensors_at(self.args, memory), dict(tensors_at(self.kwargs, memory))
 
 
-class Draw(NamedTuple):
-    """The state of a generator, or of a device's default one, before random numbers were drawn."""
-
-    source: torch.Generator | torch.device
-    state: Tensor
-
-    @classmethod
-    def now(cls, source: Any) -> "Draw":
-        if isinstance(source, torch.device) and source.type == "cpu":
-            source = torch.default_generator
-        if isinstance(source, torch.Generator):
-            return cls(source, source.get_state())
-        return cls(source, torch.get_device_module(source).get_rng_state(source))
-
-    def rewind(self) -> None:
-        if isinstance(self.source, torch.Generator):
-            self.source.set_state(self.state)
-        else:
-            torch.get_device_module(self.source).set_rng_state(self.state, self.source)
-
-
 def each_place(function: Callable[[Place], Any], item: Any) -> Any:
     """Apply a function to each `Place` in nested tuples."""
     if type(item) is Place:
@@ -133,16 +112,14 @@ class Tape(OperatorMode):
     """Lists the operators that are called within `with tape.rolling()`.
 
     A guarded tape refuses an operator, before it runs, that would change a tensor from outside.
-
-    `common` has the `requests` for random numbers that all the cells share, as in `Dropout2d`.
-    The first tape that is given it notes their generators' states, and later ones draw the same.
+    Random numbers come from `dealer`.
     """
 
     def __init__(
-        self, arguments: Sequence[Tensor] = (), guarded: bool = True, common: Common | None = None
+        self, arguments: Sequence[Tensor] = (), guarded: bool = True, dealer: Draws | None = None
     ) -> None:
         super().__init__()
-        self.guarded, self._common = guarded, common or {}
+        self.guarded, self._dealer = guarded, dealer or Draws()
         self.requests: list[object] = []  # each random operator, with its number and its sizes
         self.calls: list[Call] = []
         self.draws: list[Draw] = []
@@ -228,17 +205,14 @@ class Tape(OperatorMode):
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an operator, and note what is needed to draw the same random numbers again."""
-        if signature(op).random:
-            named = by_name(op, args, kwargs)
-            devices = [x.device for x in tree_leaves(args) if isinstance(x, Tensor)]
-            device = named.get("device") or (*devices, torch.device("cpu"))[0]
-            self.draws.append(draw := Draw.now(named.get("generator") or device))
-            if (first := self._common.get(request := self.requests[-1])) is not None:
-                self.draws[-1] = Draw(draw.source, first)
-                return _drawn_again(self.draws[-1], op, args, kwargs)
-            if request in self._common:
-                self._common[request] = draw.state
-        return op(*args, **kwargs)
+        if not signature(op).random:
+            return op(*args, **kwargs)
+        named = by_name(op, args, kwargs)
+        devices = [x.device for x in tree_leaves(args) if isinstance(x, Tensor)]
+        source = named.get("generator") or named.get("device") or (*devices, torch.device("cpu"))[0]
+        draw, result = self._dealer.draw(source, self.requests[-1], op, args, kwargs)
+        self.draws.append(draw)
+        return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -279,15 +253,6 @@ class Tape(OperatorMode):
         return result
 
 
-def _drawn_again(draw: Draw, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    present = Draw.now(draw.source)
-    draw.rewind()
-    try:
-        return op(*args, **kwargs)
-    finally:
-        present.rewind()
-
-
 def rerun(calls: Sequence[Call], draws: Sequence[Draw], memory: Memory) -> None:
     """Repeat a tape. `memory` has its arguments and what came from outside, and gets the rest."""
     remaining = iter(draws)
@@ -301,9 +266,7 @@ def rerun(calls: Sequence[Call], draws: Sequence[Draw], memory: Memory) -> None:
             draw = next(remaining) if signature(call.op).random else None
             if call.computes:
                 args, kwargs = call.on(memory)
-                made = (
-                    _drawn_again(draw, call.op, args, kwargs) if draw else call.op(*args, **kwargs)
-                )
+                made = draw.again(call.op, args, kwargs) if draw else call.op(*args, **kwargs)
                 _store(call.op, call.result, made, memory)
 
 

@@ -21,12 +21,11 @@ from torch import Tensor
 from wirelap.projection import torch_private
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.steps import require
-from wirelap.projection.cellwise.fusing.dropout import Masks
 from wirelap.projection.cellwise.fusing.kernel import Fused
 from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
-from wirelap.projection.cellwise.tape import Place, once, rerun, tensors_at
+from wirelap.projection.cellwise.tape import Place, once, places_in, rerun, tensors_at
 
 # The devices on which a kernel is checked at every call. On others the check would be a wait.
 CHECKED_ALWAYS = ("cpu",)
@@ -75,17 +74,14 @@ def _kernel(recording: Recording, probe: Probe, found: Translation, like: Tensor
     ]
     pairs = zip(recording.parameters, probe.gradients[len(probe.arguments) :], strict=True)
     leaves = {x: x.detach().requires_grad_() for x, gradient in pairs if gradient is not None}
-    seed = torch.randint(2**63 - 1, (), device=like.device) if found.masks.words else None
-    return found.make(constants=_joined(constants, like), parameters=leaves, seed=seed)
+    return found.make(constants=_joined(constants, like), parameters=leaves)
 
 
-def _check(
-    fused: Fused, recording: Recording, probe: Probe, masks: Masks, examples: list[Tensor]
-) -> None:
+def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tensor]) -> None:
     """Require that the kernels give what torch did. A tape misses what is done through pointers."""
     results, seeds, gradients = tensors_at(probe[2:5], recording.tape.memory)
     arguments = *map(fused.source.arranged, examples[:3]), *examples[3:]
-    values = fused.again(0, False, *arguments, words=masks.of_torch(recording.tape))
+    values = fused.again(0, False, *arguments, words=fused.masks.of_torch(recording.tape))
     ours = [x for x in torch_private.tree_leaves(values) if x is not None]
     sources: list[Any] = [*examples, *map(fused.parameters.get, recording.parameters)]
     pairs = [
@@ -95,7 +91,8 @@ def _check(
     ]
     if pairs:
         ours += torch.autograd.grad(ours, [x for x, _ in pairs], seeds)
-    narrow = any(x.itemsize == 2 for x in (*examples[:3], *results, *recording.saved))
+    made = places_in(tuple(call.result for call in recording.tape.calls[: probe.forward_end]))
+    narrow = any(x.dtype.itemsize == 2 for x in (*probe.arguments[:3], *made))
     for a, b in zip(ours, [*results, *(gradient for _, gradient in pairs)], strict=True):
         slack = (0.1 if narrow else 0.01) * b.nan_to_num(0, 0, 0).abs().max().item()
         same = a.allclose(b, rtol=0, atol=slack + 1e-6, equal_nan=True)
@@ -113,7 +110,7 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
         with torch.no_grad(), torch.device("cpu"):
             found = once((dim, probe, tape.key), lambda: translated(tape, probe, dim))
         fused = _kernel(recording, probe, found, examples[0])
-        check = partial(_check, fused, recording, probe, found.masks, examples)
+        check = partial(_check, fused, recording, probe, examples)
         if device in CHECKED_ALWAYS:
             check()
             return fused

@@ -5,13 +5,14 @@ backend fills those rows from a seed, the cell, the column and the number of the
 gets the same bits without their being kept, and they do not depend on blocks or threads.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from wirelap.errors import InputError
 from wirelap.projection.backends import backend_for
 from wirelap.projection.backends.steps import WORD, require
 from wirelap.projection.cellwise.fusing.symbols import COUNT, Array, Symbols, apply
@@ -27,10 +28,11 @@ class Word(NamedTuple):
 class Masks:
     """The draws of a function, in the order of its operators. `row` is its first word's input."""
 
-    def __init__(self, row: int, tags: Array) -> None:
+    def __init__(self, row: int, tags: Array, cell_axis: int) -> None:
         self._row, self._tags = row, tags.ravel()
+        self._before, self._after = prod(tags.shape[:cell_axis]), prod(tags.shape[cell_axis + 1 :])
         self.words: list[Word] = []
-        self._places: list[tuple[Array, Array, Array]] = []  # each element's word, bit and column
+        self._places: list[Array] = []  # the word, bit and column of each element of each draw
 
     def drawn(self, like: Symbols, chance: float) -> Symbols:
         """Zeros and ones, with a draw for each element of `like`, in that element's column."""
@@ -42,7 +44,14 @@ class Masks:
         number[order] = np.arange(tags.size) - tags[order].searchsorted(tags[order])
         word, bit, count = len(self.words) + number // WORD, number % WORD, int(number.max()) + 1
         self.words += [Word(min(WORD, count - first), chance) for first in range(0, count, WORD)]
-        self._places.append((word, bit, by_tag[self._tags[by_tag].searchsorted(tags)]))
+        column = by_tag[self._tags[by_tag].searchsorted(tags)]
+        # The elements must be laid out as (..., cells, ...), so that `drop` can add more cells.
+        run = int((column // self._after % 2).argmax())
+        require(run and tags.size % (2 * run) == 0, "it reorders the cells")
+        places = np.stack([word, bit, column]).reshape(3, -1, 2, run)
+        uneven = np.diff(places, axis=2).T - [0, 0, self._after]
+        require(not uneven.any(), "it reorders the cells")
+        self._places.append(places)
 
         def taken(steps: list[int], which: Array) -> Symbols:
             return Symbols.of(
@@ -58,19 +67,33 @@ class Masks:
         """The words that hold what torch drew on a tape, which may since have overwritten it."""
         words = np.zeros((len(self.words), self._tags.size))
         calls = (call for call in tape.calls if signature(call.op).random)
-        for (word, bit, column), call, draw in zip(self._places, calls, tape.draws, strict=False):
+        for places, call, draw in zip(self._places, calls, tape.draws, strict=False):
+            word, bit, column = places.reshape(3, -1)
             memory = {x.storage: tape.memory[x.storage].clone() for x in places_in(call.args)}
             rerun([call], [draw], memory)
             mask = tensors_at(places_in(call.result)[-1], memory).flatten().bool()
             np.add.at(words, (word, column), mask.numpy(force=True) * 2.0**bit)
         return torch.from_numpy(words)
 
+    def filled(self, seed: Tensor, cells: range, dtype: torch.dtype) -> Tensor:
+        """The words of a block, as (words, before, cells, after)."""
+        random_bits, start = backend_for(seed.device).random_bits, cells.start * self._after
+        assert random_bits is not None
+        out = seed.new_empty(len(self.words), self._before, len(cells), self._after, dtype=dtype)
+        for n, (bits, chance) in enumerate(self.words):
+            random_bits(out[n].flatten(1), seed, start, n * WORD, bits, round(chance * 2**32))
+        return out
 
-def random_words(words: Sequence[Word], seed: Tensor, start: int, like: Tensor) -> Tensor:
-    """The words of a block whose first cell is `start`. `like` is (before, cells, after)."""
-    random_bits, (before, cells, after) = backend_for(like.device).random_bits, like.shape
-    assert random_bits is not None
-    out = like.new_empty(len(words), before, cells * after)
-    for number, (bits, chance) in enumerate(words):
-        random_bits(out[number], seed, start * after, number * WORD, bits, round(chance * 2**32))
-    return out.flatten(1)
+    def drop(self, seed: Tensor, cells: range, request: Any, op: Any, args: Any, _: Any) -> Any:
+        """Run a dropout operator with the kernel's mask, where torch runs the function."""
+        x, number = args[0], request[0]
+        sizes = [places[0].size // 2 * len(cells) for places in self._places]
+        if number >= len(sizes) or x.numel() != sizes[number]:
+            raise InputError("fn's dropout changes with the number of cells; pass block=")
+        word, bit, column = torch.from_numpy(self._places[number][:, :, 0]).to(x.device)
+        words = self.filled(seed, cells, torch.float32).int()
+        own = words[word, column // (2 * self._after), :, column % self._after]
+        mask = (own >> bit[..., None].int() & 1).bool().transpose(1, 2).reshape(x.shape)
+        if signature(op).name == "bernoulli_":
+            return x.copy_(mask)
+        return x * mask * (1 / (1 - args[1]) if args[1] < 1 else 0), mask

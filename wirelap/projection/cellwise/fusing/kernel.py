@@ -1,7 +1,7 @@
 """A fused function: it hands blocks of cells to the backend's compiled steps, in place of `fn`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from wirelap.projection.arguments import Values
 from wirelap.projection.backends import backend_for
 from wirelap.projection.backends.steps import Code
-from wirelap.projection.cellwise.fusing.dropout import Word, random_words
+from wirelap.projection.cellwise.fusing.dropout import Masks
 from wirelap.projection.cellwise.recording import as_returned
 
 
@@ -53,7 +53,7 @@ class Form(NamedTuple):
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: "Fused", hollow: bool, *inputs: Tensor) -> Tensor:
-        ctx.fused, rows = fused, inputs[: len(fused.wanted) + bool(fused.words)]
+        ctx.fused, rows = fused, inputs[: len(fused.wanted) + bool(fused.masks.words)]
         ctx.save_for_backward(*rows)
         if hollow:
             return rows[0].new_empty(()).expand(len(fused.forward.stored), rows[0].shape[1])
@@ -88,8 +88,8 @@ class Fused:
     parameters: dict[Tensor, Tensor]  # each one that gets a gradient, and its leaf
     forward: Code
     backward: Code
-    words: Sequence[Word]  # of dropout's draws
-    seed: Tensor | None  # which they follow from
+    masks: Masks  # of dropout
+    seed: Tensor | None = None  # which they follow from
     _starts: list[int] = field(default_factory=lambda: [0])  # each block's first cell
 
     @property
@@ -97,6 +97,12 @@ class Fused:
         """The elements that a cell has in the arguments and results."""
         columns = prod(self.source.columns) // self.source.shape[self.source.cell_axis]
         return self.rows * columns
+
+    def seeded(self) -> "Fused":
+        """With a seed from torch's generator, if it draws."""
+        if not self.masks.words:
+            return self
+        return replace(self, seed=torch.randint(2**63 - 1, (), device=self.constants.device))
 
     def run(self, code: Code, *rows: Tensor) -> tuple[Tensor, Tensor]:
         run_steps = backend_for(self.constants.device).run_steps
@@ -127,10 +133,10 @@ class Fused:
         rows = [plane.flatten(1).to(real) for plane in arguments[:3]]
         rows += [self._spread(features.to(real)) for features in arguments[3:]]
         if self.seed is not None:
-            if words is None:
-                like = rows[0][0].view(arguments[0].shape[1:])
-                words = random_words(self.words, self.seed, self._starts[number], like)
-            rows.append(words.to(rows[0]))
+            start = self._starts[number]
+            words = self.masks.filled(self.seed, range(start, start + arguments[0].shape[2]), real)
+        if self.masks.words:
+            rows.append(words.flatten(1).to(rows[0]))
         out = _Run.apply(self, hollow, *rows, *self.parameters.values()).to(self.dtype)
         parts = [out] if self.given is None else out.split(self.result.features)
         return as_returned([self.result.tensor(part) for part in parts], self.given)

@@ -43,7 +43,6 @@ class Translation(NamedTuple):
     constants: list[Place | float]
     prelude: list[Call]  # computes those of the constants that are not on the probe's tape
     literals: Memory  # the tensors that the prelude starts from, besides the probe's
-    masks: Masks
 
 
 def _steps_by_feature(form: Form, symbols: Symbols) -> list[int]:
@@ -114,7 +113,7 @@ class _Guess:
     def translation(self, dim: int) -> Translation:
         probe, arguments = self._probe, self._arguments()
         calls = self.shadow.tape.calls
-        masks = self.shadow.masks = Masks(self._rows, self._tags)
+        masks = self.shadow.masks = Masks(self._rows, self._tags, self._source.cell_axis)
         self.shadow.follow(calls[: probe.forward_end])
         self.shadow.masks, self._rows = None, self._rows + len(masks.words)
         results, forms = [], set()
@@ -143,13 +142,13 @@ class _Guess:
             dtype=probe.results[0].dtype,
             given=probe.given,
             wanted=[gradient is not None for gradient in own],
-            words=masks.words,
+            masks=masks,
             forward=self._program.extract(results, []),
             backward=self._program.extract(stored, summed),
         )
         tape = self.shadow.tape
         literals = {n: tape.memory[n] for n in tape.memory.keys() - tape.own if n >= probe.storages}
-        return Translation(make, self._program.constants, self.shadow.prelude, literals, masks)
+        return Translation(make, self._program.constants, self.shadow.prelude, literals)
 
 
 def translated(tape: Tape, probe: Probe, dim: int) -> Translation:

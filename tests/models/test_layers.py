@@ -74,6 +74,34 @@ def test_a_layer_that_was_emptied_keeps_its_map(kind):
     assert torch.equal(model(frame), expected)
 
 
+def test_a_move_to_where_a_layer_is_leaves_it_fit_for_training():
+    layer, frame = made(MAPS[1])
+    expected, buffers = with_gradients(layer, layer, frame), [*layer.buffers()]
+    with torch.inference_mode():
+        layer.cpu()
+    assert all(new is old for new, old in zip(layer.buffers(), buffers, strict=True))
+    torch.testing.assert_close(with_gradients(layer, layer, frame), expected)
+
+
+def test_a_frozen_layer_keeps_no_input(either_size):
+    cells = MAPS[0].coarsen(1)
+    layer, frame = made(cells)
+    assert not layer.requires_grad_(False)._moves  # which would copy the input
+    (expected,) = torch.autograd.grad(
+        by_definition(layer, cells, frame.requires_grad_()).sum(), frame
+    )
+    out = layer(x := frame.clone())
+    x.zero_()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), frame)[0], expected)
+
+
+def test_a_batch_of_gradients(either_size):
+    layer, frame = made(MAPS[0], ticks=1)
+    jacobian = torch.autograd.functional.jacobian
+    expected = jacobian(lambda x: by_definition(layer, MAPS[0], x), frame, vectorize=True)
+    torch.testing.assert_close(jacobian(layer, frame, vectorize=True), expected)
+
+
 def test_a_frame_may_be_an_array():
     layer, frame = made(MAPS[0])
     assert torch.equal(layer(frame.numpy()), layer(frame))

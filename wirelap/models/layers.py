@@ -37,9 +37,11 @@ class _OfMap(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """They follow a change of device, but `to_empty` must not empty them."""
+        old = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, array in self._arrays.items():
-            setattr(self, name, torch.tensor(array, device=getattr(self, name).device))
+            if (new := getattr(self, name)) is not old[name]:  # A CUDA graph may read the old one.
+                setattr(self, name, torch.tensor(array, device=new.device))
         return self
 
 

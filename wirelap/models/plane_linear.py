@@ -12,7 +12,8 @@ from wirelap.projection import pages
 
 
 def _planes(x: Tensor, sizes: list[int]) -> list[Tensor]:
-    return [plane.flatten(2) for plane in x.split(sizes, 2)]
+    # Not `flatten`, which `autograd.grad(..., is_grads_batched=True)` lacks.
+    return [y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]) for y in x.split(sizes, 2)]
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -31,7 +32,7 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: list[int], weights: Tensor, biases: Any) -> Tensor:
         ctx.sizes = sizes
-        ctx.save_for_backward(x, weights)
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weights)
         out = pages.empty(x, (len(x), weights.shape[1], *x.shape[2:]), x.dtype)
         for k, (plane, own) in enumerate(zip(_planes(x, sizes), _planes(out, sizes), strict=True)):
             _product(plane, weights[k], None if biases is None else biases[k], own)
@@ -41,13 +42,11 @@ class _InPlace(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights), sizes, wanted = ctx.saved_tensors, ctx.sizes, ctx.needs_input_grad
         grads = _planes(grad, sizes)
-        products = (
-            g.bmm(plane.mT).sum(0) for g, plane in zip(grads, _planes(x, sizes), strict=True)
-        )
+        pairs = zip(grads, _planes(x, sizes), strict=True) if wanted[2] else ()
         return (
             plane_linear(grad, sizes, weights.mT, None) if wanted[0] else None,
             None,
-            torch.stack([*products]) if wanted[2] else None,
+            torch.stack([g.bmm(plane.mT).sum(0) for g, plane in pairs]) if wanted[2] else None,
             torch.stack([g.sum((0, 2)) for g in grads]) if wanted[3] else None,
         )
 

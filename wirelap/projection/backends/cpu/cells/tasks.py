@@ -20,7 +20,7 @@ from wirelap.projection.plan import Plan
 
 WIDEST = 1024  # the most columns that one pass over the cells takes
 OFFSETS = WIDEST + WIDEST // 8  # the length of what `locate_tiles` fills
-CACHED = 2**20  # elements below which other widths gain too little to be worth compiling
+CACHED = 2**17  # elements below which other widths gain too little to be worth compiling
 MANY = 2**15  # cells below which the same is true of tiles of 2 or 4 lanes
 
 

@@ -42,6 +42,8 @@ def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare
     column is then masked and converted ahead, eight cells at a time."""
     convert, ahead = _term if adds else _key, bare and lanes == 1
     kind, nothing = (real, 0) if adds else (KEYS[real], int(np.iinfo(KEYS[real]).min))
+    # A single column seldom beats its total. To store only then saves a third of the time.
+    seldom = lanes == 1 and not adds
 
     def body(
         block: Block, io: Operands, weights: Any, totals: Array, winners: Any, sign: float
@@ -60,11 +62,15 @@ def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare
             for k in range(fixed or block.planes):
                 x, row = blocks.weighted(weights, block, k, i, value), blocks.row_of(block, k, i)
                 new = load(ready, i, lanes) if ahead else convert(x, keep, sign, blank)
+                at, entry = block.totals + row * lanes, (block.start + i) * block.planes + k
+                if seldom and not simd.anywhere(new > load(totals, at, lanes)):
+                    continue
                 if numbered:
-                    at, entry = block.totals + row * lanes, (block.start + i) * block.planes + k
                     old, won = load(totals, at, lanes), load(winners, at, lanes)
                     store(totals, at, simd.merge(old, new))
                     store(winners, at, simd.where(new > old, filled(won, entry), won))
+                elif seldom:
+                    store(totals, at, new)
                 else:
                     held = add(totals, block, held, k, row, new)
         release(totals, block, held)

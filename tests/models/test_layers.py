@@ -164,6 +164,7 @@ def test_under_ddp(tmp_path):
         (lambda: wl.CellConv("toy", 3, 2), "must be a map"),
         (lambda: wl.CellConv(MAPS[0], 3, 2)(torch.zeros(1, 3, 5, 4)), "the layer takes"),
         (lambda: wl.CellConv(MAPS[0], 3, 2)([1.0]), "torch.Tensor, not list"),
+        (lambda: made(MAPS[0])[0].float()(made(MAPS[0])[1]), "dtype torch.float64, but the layer"),
         (lambda: wl.CoarsePool(MAPS[0]), "cells.coarsen"),
     ],
 )

@@ -100,6 +100,11 @@ class CellConv(_OfMap):
                 f"the layer takes (batch, {expected[0]} features, {expected[1]} channels, ticks), "
                 f"not {tuple(x.shape)}"
             )
+        dtype = self.out.weight.dtype
+        if x.dtype != dtype and not (
+            x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
+        ):
+            raise InputError(f"frame has dtype {x.dtype}, but the layer has {dtype}")
         x = x.index_select(2, self.order) if self._moves else x
         own, partner = (
             _applied(layers, x, self._plane_sizes) for layers in (self.own, self.partner)

@@ -82,7 +82,10 @@ class Plan:
         key = (make, *options)
         if key not in self._derived:
             with torch.inference_mode(False):  # Training may use the result later.
-                self._derived.setdefault(key, make(self, *options))
+                made = make(self, *options)
+            if self.index.is_cuda:  # Another stream may use its tensors next.
+                torch.cuda.current_stream(self.index.device).synchronize()
+            self._derived.setdefault(key, made)
         result: Derived = self._derived[key]
         return result
 

@@ -110,12 +110,6 @@ def jumbled(plan: Plan) -> bool:
     return plan.cells > 1000 and 4 * int((sample.diff().abs() <= 2).sum()) < sample.numel()
 
 
-def settle(like: Tensor) -> None:
-    """Wait until a plan's tensors are written, since another stream may use them next."""
-    if like.is_cuda:
-        torch.cuda.current_stream(like.device).synchronize()
-
-
 def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
     """The levels of a scatter: the first is cut by `shape`, and the others by `later`."""
     index, size = plan.index.long(), plan.size
@@ -128,5 +122,4 @@ def schedule(plan: Plan, shape: Slabs, later: Slabs) -> list[Level]:
     while rows is not None:
         level, rows = _level(rows, size, later._replace(depth=4 * later.depth), shared=False)
         levels.append(level)
-    settle(index)
     return levels

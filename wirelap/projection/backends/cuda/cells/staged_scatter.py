@@ -17,7 +17,7 @@ from torch import Tensor
 
 from wirelap.projection.backends import spread, starts
 from wirelap.projection.backends.cuda import tiles
-from wirelap.projection.backends.cuda.cells.plan import pieces_of, segments_of, settle
+from wirelap.projection.backends.cuda.cells.plan import pieces_of, segments_of
 from wirelap.projection.backends.cuda.launch import Block, Pointer, Scalar, blocks, launch
 from wirelap.projection.backends.cuda.tiles import View
 from wirelap.projection.plan import Plan
@@ -87,7 +87,6 @@ def _stage(plan: Plan) -> Stage | None:
     targets[lane] = torch.arange(len(lane), device=index.device)
     rest = Plan(found.rows[None], size, 1, len(lane))
     stage = Stage(members[owners].int(), table, targets.int(), rest)
-    settle(index)
     return stage
 
 

@@ -76,7 +76,7 @@ def without(module, owner, name):
         with hidden(owner, name), warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             warnings.simplefilter("ignore", NotFusedWarning)
-            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", ".*deprecated")  # as TorchScript is
             importlib.reload(module)
             yield
     finally:

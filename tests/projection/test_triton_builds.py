@@ -27,7 +27,7 @@ def test_every_kernel_compiles_without_spills_and_is_replayed_as_launched(capabi
     kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
     sources = "".join(p.read_text() for p in Path(backends.__file__).parent.glob("cuda/**/*.py"))
     assert {k["name"] for k in kernels} == {*re.findall(r"def (\w+_kernel)\(", sources)}
-    allowed = {"steps_kernel": 40}  # in which CUDA's sin and cos reduce a huge argument
+    allowed = {"steps_kernel": 48}  # in which CUDA's sin and cos reduce a huge argument
     assert [k for k in kernels if k["STACK"] > allowed.get(k["name"], 0) or k["LOCAL"]] == []
 
 

@@ -18,7 +18,8 @@ from wirelap.projection.plan import Entries, entries_of
 def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
     """Each row's greatest logit, S and perhaps W. An empty row's S is 1, so that it may divide."""
     peak, total, *weighted = operators.moments(entries, logits, mask, both)
-    return [peak, total.clamp_min(1), *weighted]
+    # Not `clamp_min`: S is often exactly 1, and torch 2.14 passes no gradient at the bound.
+    return [peak, total.masked_fill(total < 1, 1), *weighted]
 
 
 def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -85,3 +85,16 @@ def test_threads_do_not_spill_into_each_others_cells(monkeypatch, dim, shape):
     index = wl.PersistentIndex(rows, 23, dim)
     frame = torch.randn(shape[0], 23, shape[1])
     agree(lambda x: index.gather(x, "sum"), lambda x: x[:, rows].sum(1), [frame], "cpu", dim)
+
+
+@pytest.mark.parametrize("ticks", [8, 13, 37, 64])
+@pytest.mark.parametrize("combine", ["sum", "prod"])
+def test_rows_that_are_read_seldom_from_a_sliced_frame(device, ticks, combine):
+    index, frame = torch.randint(50, (2, 70)), torch.randn(2, 100, ticks + 3)
+    rows = wl.PersistentIndex(index, 50, dim=-2).to(device)
+    agree(
+        lambda x: rows.gather(x[:, ::2, 3:], combine),
+        lambda x: getattr(x[:, ::2, 3:][:, index], combine)(1),
+        [frame],
+        device,
+    )

@@ -25,6 +25,11 @@ class Word(NamedTuple):
     chance: float  # that each is 1
 
 
+def dropped(x: Any, mask: Any, p: float) -> tuple[Any, Any]:
+    """The results of `native_dropout` for this mask, from tensors or from symbols."""
+    return x * mask * (1 / (1 - p) if p < 1 else 0), mask
+
+
 class Masks:
     """The draws of a function, in the order of its operators. `row` is its first word's input."""
 
@@ -96,4 +101,4 @@ class Masks:
         mask = (own >> bit[..., None].int() & 1).bool().transpose(1, 2).reshape(x.shape)
         if signature(op).name == "bernoulli_":
             return x.copy_(mask)
-        return x * mask * (1 / (1 - args[1]) if args[1] < 1 else 0), mask
+        return dropped(x, mask, args[1])

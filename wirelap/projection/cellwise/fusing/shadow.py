@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends.steps import Unfusable, require
-from wirelap.projection.cellwise.fusing.dropout import Masks
+from wirelap.projection.cellwise.fusing.dropout import Masks, dropped
 from wirelap.projection.cellwise.fusing.program import LONGEST, UNSET, ZERO, Program
 from wirelap.projection.cellwise.fusing.rules import COMPARISONS, FILLS, MOVES, RULES
 from wirelap.projection.cellwise.fusing.symbols import Symbols, apply, is_sum, symbolic
@@ -102,8 +102,7 @@ class Shadow:
         x = self.read(call.args[0])
         if name == "bernoulli_":
             return self.masks.drawn(x, chance)
-        mask = self.masks.drawn(x, 1 - chance)
-        return x * mask * (1 / (1 - chance) if chance < 1 else 0), mask
+        return dropped(x, self.masks.drawn(x, 1 - chance), chance)
 
     def _evaluate(self, name: str, call: Call) -> Any:
         require(call.op.namespace in ("aten", "prims"), "it calls an operator with no rule")

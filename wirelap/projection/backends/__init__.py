@@ -151,6 +151,15 @@ class Backend(Protocol):
         stored results in that form, and the sums in float64. Without it nothing is fused."""
 
     @property
+    def project_steps(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        """`(plan, code, wiring, constants, frames, own, seed)`: gather, run the steps and scatter.
+
+        `frames` is a list of (frames, before, size, after), and `own` of the cells' (numbers, N).
+        It gives the frames that the `steps.Wiring` writes, in that form, and the sums in float64.
+        For amax and amin as many frames follow whose bits are the winning entries' numbers, or -1.
+        """
+
+    @property
     def random_bits(self) -> Callable[[Tensor, Tensor, int, int, int, int], None] | None:
         """`(out, seed, start, first, count, below)`: fill a contiguous, floating `out[row, i]` with
         whole numbers of `count` random bits. A backend with `run_steps` has it.
@@ -201,6 +210,11 @@ def peaks(
     return peak.clamp_min(torch.finfo(peak.dtype).min)  # -inf minus itself would be NaN
 
 
+def beats(new: Tensor, old: Tensor, reduce: str) -> Tensor:
+    """Where `new` takes over from `old`: it is strictly better, or is the first NaN."""
+    return ~((new <= old if reduce == "amax" else new >= old) | old.isnan())
+
+
 def unexpanded(tensor: Tensor, keep: int | None = None) -> Tensor:
     """Undo `expand`: cut each axis of stride 0 to length 1, except the axis `keep`."""
     strides = enumerate(tensor.stride())
@@ -216,6 +230,11 @@ def spread(counts: Tensor) -> tuple[Tensor, Tensor]:
     """For groups of these sizes laid end to end: each item's group, and its rank in the group."""
     group = torch.repeat_interleave(counts)
     return group, torch.arange(len(group), device=counts.device) - starts(counts)[group]
+
+
+def bits_of(x: Tensor) -> Tensor:
+    """A float32 or float64 tensor's memory, as integers."""
+    return x.view(torch.int64 if x.dtype == torch.float64 else torch.int32)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -20,7 +20,7 @@ BLOCK = 16384  # cells
 
 # Shortcuts: `ops` composes these of the primitives below, and `cellwise` does not fuse.
 combine_gradient = softmax_gradient = mp2_and_mp3 = coincidence_gradient = None
-run_steps = random_bits = None
+run_steps = project_steps = random_bits = None
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,

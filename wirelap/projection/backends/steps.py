@@ -33,3 +33,30 @@ class Code(NamedTuple):
     steps: tuple[Step, ...]
     stored: tuple[int, ...]  # the steps whose results are wanted for each column
     summed: tuple[int, ...]  # and those that are added up over the columns
+
+
+class Word(NamedTuple):
+    """Some of a column's draws, as the bits of one number."""
+
+    first: int  # the number of the first draw
+    bits: int
+    below: int  # the chance that each is 1, times 2^32
+
+
+class Link(NamedTuple):
+    """From a cell to its row of one plane, in one of several frames."""
+
+    frame: int
+    plane: int
+    weight: int | None = None  # which of the cell's own numbers multiplies what passes,
+    mask: int | None = None  # and which lets nothing pass if it is 0
+    winners: int | None = None  # the frame that names the only entry through which anything passes
+
+
+class Wiring(NamedTuple):
+    """How a `Code` that runs on the cells of an index is joined to frames."""
+
+    # For each input: the links that it is the sum of, one of the cell's own numbers, or draws.
+    inputs: tuple[tuple[Link, ...] | int | Word, ...]
+    outputs: tuple[tuple[Link, ...], ...]  # where each stored result goes, by ascending plane
+    reduce: str  # "sum", "amax" or "amin"

@@ -23,7 +23,7 @@ from wirelap.errors import InputError
 from wirelap.projection.arguments import Layout
 from wirelap.projection.backends import backend_for
 from wirelap.projection.backends.steps import Unfusable
-from wirelap.projection.cellwise import blocks, replay, traced
+from wirelap.projection.cellwise import blocks, replay, traced, whole
 from wirelap.projection.cellwise.draws import Draw, Draws, rewind
 from wirelap.projection.cellwise.independence import check_independence, differ, precision_of
 from wirelap.projection.cellwise.job import Job, Outcome
@@ -183,6 +183,8 @@ def run(job: Job) -> Outcome:
             layout = Layout(frame.shape[:2], frame.shape[3:])
             block = blocks.fused_length(cells, fn.per_cell, frame.is_cpu)
             job = replace(job, layout=layout, frame=layout.fold(frame), block=block)
+            if whole.serves(job):
+                return whole.run(job, fn.seeded())
             return replay.run(job, fn.seeded(), replay.FUSED_TRIM)
         if obstacle:
             _warn_once(

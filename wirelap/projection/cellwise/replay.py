@@ -16,14 +16,18 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.arguments import Values
-from wirelap.projection.backends import NEUTRAL
+from wirelap.projection.backends import NEUTRAL, beats
 from wirelap.projection.cellwise.blocks import compact_blocks, pieces_of
 from wirelap.projection.cellwise.job import Job, Outcome
-from wirelap.projection.ops.scatter import Partial, beats
+from wirelap.projection.ops.scatter import Partial
 from wirelap.projection.plan import plan_of
 
 # The elements of one plane after which the heap is trimmed: if torch runs `fn`, and if it is fused.
 TRIM, FUSED_TRIM = 2**22, 2**28
+
+# From a job, the tally of its amax or amin, and its result's gradient: to the gradients of the
+# frame, the features, the weights and each parameter.
+Backward = Callable[[Job, Tensor | None, Tensor], list[Any]]
 
 
 class StandIn(Protocol):
@@ -105,8 +109,7 @@ def _forward(job: Job, fn: StandIn, trim: int) -> Outcome:
     return total, example
 
 
-def _backward(job: Job, fn: StandIn, trim: int, owners: Tensor | None, grad: Tensor) -> list[Any]:
-    """The gradients of the frame, the features, the weights and each parameter."""
+def _backward(fn: StandIn, trim: int, job: Job, owners: Tensor | None, grad: Tensor) -> list[Any]:
     assert job.block is not None
     inputs = job.frame, job.features, job.weights
     # A sum of many blocks would stall in 16 bits. Autograd rounds the total to the tensor's type.
@@ -150,14 +153,14 @@ class _Attach(torch.autograd.Function):
     """Gives a finished result its place in the graph."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, trim: int, total: Partial, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, job: Job, backward: Backward, total: Partial, *inputs: Any) -> Tensor:
         # Only autograd holds the tensors: it sees a change in place, and a checkpoint frees them.
         owners = total.tally if job.reduce in ("amax", "amin") else None
         saved = *inputs[:3], job.mask, owners
         ctx.save_for_backward(
             *(x if x is None or not x.is_inference() else x.clone() for x in saved)
         )
-        ctx.trim, ctx.job = trim, _holding(job, [None] * 4)
+        ctx.backward_of, ctx.job = backward, _holding(job, [None] * 4)
         return total.value.detach()
 
     @staticmethod
@@ -165,8 +168,7 @@ class _Attach(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("for second derivatives of cellwise, use torch.func")
         *tensors, owners = ctx.saved_tensors
-        job = _holding(ctx.job, tensors)
-        return None, None, None, *_backward(job, ctx.job.fn, ctx.trim, owners, grad)
+        return None, None, None, *ctx.backward_of(_holding(ctx.job, tensors), owners, grad)
 
 
 def _holding(job: Job, tensors: list[Any]) -> Job:
@@ -174,11 +176,16 @@ def _holding(job: Job, tensors: list[Any]) -> Job:
     return replace(job, frame=frame, features=features, weights=weights, mask=mask)
 
 
+def attached(job: Job, fn: StandIn, total: Partial, backward: Backward) -> Partial:
+    """A result that was made without gradients, as one node of the caller's graph."""
+    if not torch.is_grad_enabled():
+        return total
+    inputs = job.frame, job.features, job.weights, *fn.parameters
+    return Partial(_Attach.apply(replace(job, fn=fn), backward, total, *inputs), total.tally)
+
+
 def run(job: Job, fn: StandIn, trim: int) -> Outcome:
     """Reduce all the cells, in blocks of `job.block`, with `fn` in place of `job.fn`."""
     with torch.no_grad():
         total, example = _forward(job, fn, trim)
-    if torch.is_grad_enabled():
-        inputs = job.frame, job.features, job.weights, *fn.parameters
-        total = Partial(_Attach.apply(replace(job, fn=fn), trim, total, *inputs), total.tally)
-    return total, example
+    return attached(job, fn, total, partial(_backward, fn, trim)), example

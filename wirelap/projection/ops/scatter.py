@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import operators, torch_private
-from wirelap.projection.backends import NEUTRAL, accumulator, unexpanded
+from wirelap.projection.backends import NEUTRAL, accumulator, beats, unexpanded
 from wirelap.projection.ops import linear
 from wirelap.projection.ops.gather import planes_of
 from wirelap.projection.plan import Entries, entries_of
@@ -54,11 +54,6 @@ def sources_of(
     ]
 
 
-def beats(new: Tensor, old: Tensor, reduce: str) -> Tensor:
-    """Where `new` takes over from `old`: it is strictly better, or is the first NaN."""
-    return ~((new <= old if reduce == "amax" else new >= old) | old.isnan())
-
-
 def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
     """Reduce `new` into `out`, in place."""
     if reduce == "sum":
@@ -69,7 +64,7 @@ def absorb(out: Tensor, new: Tensor, reduce: str, portable: bool) -> Tensor:
     return (torch.maximum if reduce == "amax" else torch.minimum)(out, new, out=out)
 
 
-def _count(entries: Entries, mask: Tensor | None) -> Tensor:
+def count(entries: Entries, mask: Tensor | None) -> Tensor:
     """Each row's unmasked entries, counted once for all the columns that share their mask."""
     if mask is None:
         return operators.counts(entries)
@@ -130,8 +125,8 @@ def partial(sources: Sequence[Source], reduce: str) -> Partial:
     for source in sources:
         entries, values, weights, mask = source
         if reduce in ("sum", "mean"):
-            count = _count(entries, mask) if reduce == "mean" else None
-            part = Partial(linear.scatter(entries, values, weights, mask), count)
+            tally = count(entries, mask) if reduce == "mean" else None
+            part = Partial(linear.scatter(entries, values, weights, mask), tally)
         else:
             value, winners = _extreme(source, reduce, NEUTRAL[reduce], numbered=True)
             assert winners is not None

@@ -5,7 +5,8 @@
     active.py      the list of pairs whose three rows are hit
     neighbors.py   the edges between those pairs
     solving.py     the Imager's iterations
-    codegen.py     a fused `cellwise` function; `random_bits.py` draws its dropout
+    codegen.py     the arithmetic of a fused `cellwise` function; `random_bits.py` draws its dropout
+    fused.py       that arithmetic in one loop with its gather and scatter
 
 They are made from `simd.py` and `loads.py` (vectors), `tiles.py` and `memory.py` (tensors as
 kernels see them) and `threads.py`. Start with docs/kernels.md, which defines the words.
@@ -26,6 +27,7 @@ from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, 
 from wirelap.projection.backends.cpu.cells.scatter import scatter
 from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments, softmax_gradient
 from wirelap.projection.backends.cpu.codegen import run_steps
+from wirelap.projection.backends.cpu.fused import project_steps
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.coincidence.max_plus import fill_noting, sum_gradient
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair

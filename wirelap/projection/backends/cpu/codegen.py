@@ -6,7 +6,7 @@ These kernels depend on the user's function, and are not stored on disk.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from math import factorial, pi
 from typing import Any
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import register_bytes, transient
 from wirelap.projection.backends.cpu import simd, threads
-from wirelap.projection.backends.cpu.loads import narrowed, widened
+from wirelap.projection.backends.cpu.loads import narrowed, on_stack, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
 from wirelap.projection.backends.cpu.simd import constant, exponential, operation, retyped, splat
 from wirelap.projection.backends.steps import Code
@@ -62,7 +62,7 @@ def _wave(name: str, builder: Any, x: Any) -> Any:
 
     def fma(a: Any, b: Any, c: Any) -> Any:
         b, c = (constant(a.type, v) if isinstance(v, float) else v for v in (b, c))
-        return _STEPS["add"](builder, _STEPS["mul"](builder, a, b), c)
+        return STEPS["add"](builder, STEPS["mul"](builder, a, b), c)
 
     # Adding `whole` rounds to an integer, whose parity is then the lowest bit.
     r, half, whole = builder.fpext(x, doubles), 0.5 * (name == "cos"), 1.5 * 2.0**52
@@ -78,14 +78,14 @@ def _wave(name: str, builder: Any, x: Any) -> Any:
     square, series = builder.fmul(r, r), constant(x.type, 0.0)
     for n in range(6 if single else 10, 0, -1):
         series = fma(series, square, (-1) ** n / factorial(2 * n + 1))
-    size = _STEPS["abs"](builder, fma(builder.fmul(series, square), r, r))
+    size = STEPS["abs"](builder, fma(builder.fmul(series, square), r, r))
     one = constant(x.type, 1.0)  # which rounding could pass
     size = builder.select(builder.fcmp_ordered(">", size, one), one, size)
-    near, before = _STEPS["copysign"](builder, size, r), builder.block
+    near, before = STEPS["copysign"](builder, size, r), builder.block
 
     # Beyond the reach of `_PI`, the C library takes the lanes one at a time.
-    far = builder.fcmp_ordered(">", _STEPS["abs"](builder, x), constant(x.type, 2.0**20))
-    lanes = builder.bitcast(far, ir.IntType(LANES))
+    far = builder.fcmp_ordered(">", STEPS["abs"](builder, x), constant(x.type, 2.0**20))
+    lanes = builder.bitcast(far, ir.IntType(x.type.count))
     with builder.if_then(builder.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
         exact, slow = builder.select(far, _intrinsic(name, builder, x), near), builder.block
     value = builder.phi(x.type)
@@ -94,7 +94,7 @@ def _wave(name: str, builder: Any, x: Any) -> Any:
     return value
 
 
-_STEPS: dict[str, Callable[..., Any]] = {
+STEPS: dict[str, Callable[..., Any]] = {
     "add": lambda builder, a, b: builder.fadd(a, b, flags=["contract"]),
     "mul": lambda builder, a, b: builder.fmul(a, b, flags=["contract"]),
     "div": ir.IRBuilder.fdiv,
@@ -121,57 +121,75 @@ def _places(steps: Sequence[int]) -> dict[int, list[int]]:
     return places
 
 
+def element(builder: Any, array: Any, at: Any, kind: Any = None) -> Any:
+    """A pointer to `array[at]`, or to a vector of type `kind` that starts there."""
+    address = builder.gep(array, [cgutils.intp_t(at) if isinstance(at, int) else at])
+    return builder.bitcast(address, kind.as_pointer()) if kind else address
+
+
+def pointers(context: Any, builder: Any, call: Any, arrays: Sequence[Any]) -> list[Any]:
+    """Where an operation's first arguments, which are arrays, start."""
+    pairs = zip(call.args, arrays, strict=False)
+    return [context.make_array(kind)(context, builder, array).data for kind, array in pairs]
+
+
+def emit(
+    builder: Any, code: Code, vector: Any, read: Callable[[int], Any], constants: Any, sums: Any
+) -> Iterator[tuple[int, Any]]:
+    """Emit the steps for one vector of columns, whose inputs `read` gives, and add to the `sums`.
+
+    Yield each stored result with its number, as soon as it is known.
+    """
+    stored, summed = _places(code.stored), _places(code.summed)
+    values: list[Any] = []
+    for number, (name, operands) in enumerate(code.steps):
+        if name == "zero":
+            value = constant(vector, 0.0)
+        elif name == "input":
+            value = read(operands[0])
+        elif name == "constant":
+            value = splat(builder, builder.load(element(builder, constants, operands[0])), vector)
+        else:
+            value = STEPS[name](builder, *(values[operand] for operand in operands))
+        values.append(value)
+        yield from ((row, value) for row in stored[number])
+        for row in summed[number]:
+            total = element(builder, sums, row * vector.count, vector)
+            builder.store(STEPS["add"](builder, builder.load(total, align=1), value), total, 1)
+
+
 def _emitter(code: Code, inputs: int) -> Any:
     """An operation that does all the steps for the `LANES` columns from its last argument on.
 
     `rows` has the address of each input row and then of each stored result.
     """
-    stored, summed = _places(code.stored), _places(code.summed)
 
     @operation(lambda *_: types.void)
     def steps(context: Any, builder: Any, call: Any, *arguments: Any) -> None:
-        rows, constants, sums = (
-            context.make_array(kind)(context, builder, array).data
-            for kind, array in zip(call.args[:3], arguments, strict=False)
-        )
-        real = sums.type.pointee
-        vector = ir.VectorType(real, LANES)
-        values: list[Any] = []
-
-        def element(array: Any, index: int) -> Any:
-            return builder.gep(array, [cgutils.intp_t(index)])
+        rows, constants, sums = pointers(context, builder, call, arguments[:3])
+        vector = ir.VectorType(sums.type.pointee, LANES)
 
         def lanes_of(row: int) -> Any:
-            start = builder.inttoptr(builder.load(element(rows, row)), real.as_pointer())
-            return builder.bitcast(builder.gep(start, [arguments[3]]), vector.as_pointer())
+            start = builder.inttoptr(builder.load(element(builder, rows, row)), sums.type)
+            return element(builder, start, arguments[3], vector)
 
-        for number, (name, operands) in enumerate(code.steps):
-            if name == "zero":
-                value = constant(vector, 0.0)
-            elif name == "input":
-                value = builder.load(lanes_of(operands[0]), align=1)
-            elif name == "constant":
-                value = splat(builder, builder.load(element(constants, operands[0])), vector)
-            else:
-                value = _STEPS[name](builder, *(values[operand] for operand in operands))
-            values.append(value)
-            for row in stored[number]:
-                builder.store(value, lanes_of(inputs + row), align=1)
-            for row in summed[number]:
-                total = builder.bitcast(element(sums, row * LANES), vector.as_pointer())
-                added = _STEPS["add"](builder, builder.load(total, align=1), value)
-                builder.store(added, total, align=1)
+        def read(row: int) -> Any:
+            return builder.load(lanes_of(row), align=1)
+
+        for row, value in emit(builder, code, vector, read, constants, sums):
+            builder.store(value, lanes_of(inputs + row), align=1)
 
     return steps
 
 
 @lru_cache(maxsize=64)
-def _kernel(code: Code, inputs: int) -> Any:
-    steps = _emitter(code, inputs)
+def _kernel(code: Code, inputs: int, real: Any) -> Any:
+    steps, count = _emitter(code, inputs), len(code.summed) * LANES
 
     @transient
-    def run_steps(rows: Array, constants: Array, sums: Array, totals: Array, own: Any) -> None:
-        first, stop = own
+    def run_steps(rows: Array, constants: Array, totals: Array, own: Any) -> None:
+        (first, stop), sums = own, on_stack(real, count)
+        sums[:] = 0
         for start in range(first, stop, FLUSH):
             for group in range(start, min(start + FLUSH, stop)):
                 steps(rows, constants, sums, group * LANES)
@@ -184,15 +202,13 @@ def _kernel(code: Code, inputs: int) -> Any:
 
 def _run_groups(code: Code, constants: Array, rows: list[Array], groups: int) -> Array:
     """Run whole groups of lanes, on input rows and then output rows. Return each lane's sums."""
-    function = _kernel(code, len(rows) - len(code.stored))
+    function = _kernel(code, len(rows) - len(code.stored), constants.dtype.type)
     addresses = np.array([row.ctypes.data for row in rows], np.int64)
     parts = threads.ranges(groups, threads.threads_for(groups * LANES * len(code.steps)))
     totals = np.zeros((len(parts), len(code.summed) * LANES))
 
     def work(part: int) -> None:
-        sums = aligned(totals.shape[1], constants.dtype)
-        sums.fill(0)
-        function(addresses, constants, sums, totals[part], parts[part])
+        function(addresses, constants, totals[part], parts[part])
 
     threads.run(work, range(len(parts)))
     result: Array = totals.sum(0).reshape(-1, LANES)

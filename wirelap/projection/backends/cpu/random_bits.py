@@ -1,21 +1,31 @@
 """The draws of a fused dropout, as `Backend.random_bits` defines them."""
 
+from typing import Any
+
 import numpy as np
+from numba import types
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import helper, kernel
+from wirelap.projection.backends.compiling import kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.memory import Array
+from wirelap.projection.backends.cpu.simd import operation
 from wirelap.projection.backends.steps import FIRST, SECOND, STRIDE
 
 PIECE = 1024  # columns, which stay in the cache while each draw is added to them
 
 
-@helper
-def _split(key: np.uint64, counter: int) -> np.uint64:
-    z = key + np.uint64(counter) * np.uint64(STRIDE)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST)
-    return (z ^ (z >> np.uint64(27))) * np.uint64(SECOND)
+def mix(builder: Any, key: Any, counter: Any) -> Any:
+    """Emit SplitMix64, for 64-bit integers or vectors of them."""
+    z = builder.add(key, builder.mul(counter, key.type(STRIDE)))
+    for shift, factor in (30, FIRST), (27, SECOND):
+        z = builder.mul(builder.xor(z, builder.lshr(z, z.type(shift))), z.type(factor))
+    return z
+
+
+@operation(lambda key, counter: types.uint64)
+def _split(context: Any, builder: Any, call: Any, key: Any, counter: Any) -> Any:
+    return mix(builder, key, counter)
 
 
 @kernel

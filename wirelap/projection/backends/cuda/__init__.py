@@ -27,5 +27,5 @@ from wirelap.projection.backends.cuda.coincidence.sums import pair
 from wirelap.projection.backends.cuda.random_bits import random_bits
 from wirelap.projection.backends.reference import near  # which is sorted searches, as torch has
 
-# `ops` composes these two shortcuts of `pair` and `pair_extremes`.
-mp2_and_mp3 = coincidence_gradient = None
+# `cellwise` composes the first of these shortcuts in blocks, and `ops` the others.
+project_steps = mp2_and_mp3 = coincidence_gradient = None

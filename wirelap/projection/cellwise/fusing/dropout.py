@@ -6,7 +6,7 @@ gets the same bits without their being kept, and they do not depend on blocks or
 """
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +14,10 @@ from torch import Tensor
 
 from wirelap.errors import InputError
 from wirelap.projection.backends import backend_for
-from wirelap.projection.backends.steps import WORD, require
+from wirelap.projection.backends.steps import WORD, Word, require
 from wirelap.projection.cellwise.fusing.symbols import COUNT, Array, Symbols, apply
 from wirelap.projection.cellwise.tape import Tape, places_in, rerun, tensors_at
 from wirelap.projection.torch_private import signature
-
-
-class Word(NamedTuple):
-    bits: int
-    chance: float  # that each is 1
 
 
 def dropped(x: Any, mask: Any, p: float) -> tuple[Any, Any]:
@@ -48,7 +43,9 @@ class Masks:
         number = np.empty_like(order)  # of each element, among those of its column
         number[order] = np.arange(tags.size) - tags[order].searchsorted(tags[order])
         word, bit, count = len(self.words) + number // WORD, number % WORD, int(number.max()) + 1
-        self.words += [Word(min(WORD, count - first), chance) for first in range(0, count, WORD)]
+        for first in range(0, count, WORD):
+            bits = min(WORD, count - first)
+            self.words.append(Word(len(self.words) * WORD, bits, round(chance * 2**32)))
         column = by_tag[self._tags[by_tag].searchsorted(tags)]
         # The elements must be laid out as (..., cells, ...), so that `drop` can add more cells.
         run = int((column // self._after % 2).argmax())
@@ -85,8 +82,8 @@ class Masks:
         random_bits, start = backend_for(seed.device).random_bits, cells.start * self._after
         assert random_bits is not None
         out = seed.new_empty(len(self.words), self._before, len(cells), self._after, dtype=dtype)
-        for n, (bits, chance) in enumerate(self.words):
-            random_bits(out[n].flatten(1), seed, start, n * WORD, bits, round(chance * 2**32))
+        for row, word in zip(out, self.words, strict=True):
+            random_bits(row.flatten(1), seed, start, *word)
         return out
 
     def drop(self, seed: Tensor, cells: range, request: Any, op: Any, args: Any, _: Any) -> Any:

@@ -65,9 +65,7 @@ class _Run(torch.autograd.Function):
         stored, summed = fused.run(fused.backward, *rows, grad)
         sizes = [len(x) * wanted for x, wanted in zip(rows, [*fused.wanted, False], strict=False)]
         to_rows = [part if len(part) else None for part in stored.split(sizes)]
-        sums = summed.split([parameter.numel() for parameter in fused.parameters])
-        to_parameters = [x.view_as(p).to(p) for x, p in zip(sums, fused.parameters, strict=True)]
-        return None, None, *to_rows, *to_parameters
+        return None, None, *to_rows, *fused.to_parameters(summed)
 
 
 @dataclass
@@ -109,6 +107,11 @@ class Fused:
         if run_steps is None:  # Triton has given up since this function was fused.
             raise RuntimeError("this device can no longer run a fused cellwise; call it again")
         return run_steps(code, self.constants, *rows)
+
+    def to_parameters(self, summed: Tensor) -> list[Tensor]:
+        """Each parameter's gradient, from the sums of the backward kernel."""
+        sums = summed.split([parameter.numel() for parameter in self.parameters])
+        return [x.view_as(p).to(p) for x, p in zip(sums, self.parameters, strict=True)]
 
     def _spread(self, features: Tensor) -> Tensor:
         """Each of the cells' own features as a row, the same in all of a cell's columns."""

@@ -11,7 +11,7 @@ from torch.nn import functional
 import wirelap as wl
 from tests.projection.cellwise.test_fusing import doubles, on_both
 from wirelap.projection.backends import backend_for
-from wirelap.projection.cellwise import NotFusedWarning, blocks, fusing, tape
+from wirelap.projection.cellwise import NotFusedWarning, blocks, fusing, tape, whole
 
 
 @pytest.fixture(autouse=True)
@@ -69,8 +69,7 @@ def test_the_bits_are_splitmix64s():
 
 
 @pytest.mark.parametrize("drop", [functional.dropout, as_on_a_gpu])
-def test_draws_are_independent_between_calls_samples_cells_ticks_and_units(drop, monkeypatch):
-    monkeypatch.setattr(blocks, "FUSED_BLOCK", 2**17)  # 16 cells
+def test_draws_are_independent_between_calls_samples_cells_ticks_and_units(drop):
     x = torch.stack([masks(256, 64, drop) for _ in range(2)]).double()
     torch.testing.assert_close(x.unique(), x.new_tensor([0, 1 / 0.7]))
     z = ((x > 0).double() - 0.7) / (0.7 * 0.3) ** 0.5
@@ -82,14 +81,16 @@ def test_draws_are_independent_between_calls_samples_cells_ticks_and_units(drop,
         assert (rows.sum(1).abs() < 4.5 * rows.shape[1] ** 0.5).all()
 
 
-def test_masks_follow_from_the_seed_and_not_from_blocks_or_threads(monkeypatch):
+@pytest.mark.parametrize("ticks", [1, 64])
+def test_masks_follow_from_the_seed_and_not_from_blocks_or_threads(ticks, monkeypatch):
     def seeded_masks(seed, block, threads):
         monkeypatch.setattr(blocks, "FUSED_BLOCK", block)
+        monkeypatch.setattr(whole, "serves", lambda _: block == 2**22)
         monkeypatch.setattr(
             "wirelap.projection.backends.cpu.threads.threads_for", lambda _: threads
         )
         torch.manual_seed(seed)
-        return masks(50, 64)
+        return masks(51, ticks)
 
     tape._known.cache_clear()
     first = seeded_masks(1, 2**15, 1)

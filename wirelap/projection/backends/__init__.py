@@ -154,7 +154,7 @@ class Backend(Protocol):
     def project_steps(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
         """`(plan, code, wiring, constants, frames, own, seed)`: gather, run the steps and scatter.
 
-        `frames` is a list of (frames, before, size, after), and `own` of the cells' (numbers, N).
+        `frames` is a list of (frames, before, size, after), and `own` of (N,) tensors.
         It gives the frames that the `steps.Wiring` writes, in that form, and the sums in float64.
         For amax and amin as many frames follow whose bits are the winning entries' numbers, or -1.
         """

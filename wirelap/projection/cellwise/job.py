@@ -50,7 +50,7 @@ def _hollow_sum(sources: Sequence[Source]) -> Partial:
 def irregular(like: Tensor, start: float = 0) -> Tensor:
     """Values in [-1, 1] with no pattern, made without a generator, whose state is the user's."""
     places = torch.arange(like.numel(), dtype=accumulator(like.dtype), device=like.device)
-    return (places % 4093 + (start / 3 + 1)).square().sin().to(like.dtype).view(like.shape)
+    return places.fmod_(4093).add_(start / 3 + 1).square_().sin_().to(like.dtype).view(like.shape)
 
 
 @dataclass

@@ -129,6 +129,7 @@ class Tape(OperatorMode):
         self.foreign: set[int] = set()  # those that a custom operator was given or has made
         self.outside: dict[Tensor, None] = {}  # tensors from outside that want a gradient
         self.complete = True  # False once it has met what has no `Place`, such as a sparse tensor
+        self.types: set[torch.dtype] = set()  # of all its tensors
         self._numbers: dict[UntypedStorage, int] = {}
         self._views: set[Tensor] = set()  # made on the tape, of memory from outside
         self._scalars: list[str] = []
@@ -168,14 +169,14 @@ class Tape(OperatorMode):
 
     def places(self, item: Any) -> Any:
         """Turn each tensor in nested lists and tuples into its `Place`."""
-        if isinstance(item, Tensor):
-            return self._place(item)
-        if isinstance(item, list | tuple):
-            return tuple([self.places(x) for x in item])
-        if isinstance(item, int | float | complex):
+        if isinstance(item, (list, tuple)):
+            return tuple(map(self.places, item))
+        if isinstance(item, (int, float, complex)):
             self._scalars.append(repr(item))  # since 0.0 equals -0.0, 0 and False
             return nan if item != item else item  # A tuple takes this one NaN as equal to itself.
-        if isinstance(item, torch.ScriptObject | UntypedStorage):
+        if isinstance(item, Tensor):
+            return self._place(item)
+        if isinstance(item, (torch.ScriptObject, UntypedStorage)):
             self.complete = False
             return None
         return item
@@ -188,7 +189,8 @@ class Tape(OperatorMode):
         number = self._numbers.setdefault(storage, len(self._numbers))
         self.memory[number] = storage
         self._touched.append((x, number))
-        return Place(number, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        self.types.add(dtype := x.dtype)
+        return Place(number, dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
 
     def _refuse_state(self, op: Any, named: dict[str, Any]) -> None:
         name, _, _, written, _ = signature(op)
@@ -234,7 +236,7 @@ class Tape(OperatorMode):
         inputs: list[tuple[Tensor, int]] = []
         outputs: list[tuple[Tensor, int]] = []
         self._touched = inputs
-        given, named = self.places(args), self.places(list(kwargs.items()))
+        given, named = self.places(args), self.places(list(kwargs.items())) if kwargs else ()
         self._touched, known = outputs, len(self._numbers)
         made = self.places(result)
         computes = bool(written) or len(self._numbers) > known
@@ -243,12 +245,16 @@ class Tape(OperatorMode):
         self.own.update(range(known, len(self._numbers)))
         if op.namespace != "aten":
             self.foreign.update(number for _, number in inputs + outputs)
-        if random or any(number in self.varying for _, number in inputs):
-            self.varying.update(number for _, number in outputs if number in self.own)
+        varies = random
         for x, number in inputs:
-            if x.requires_grad and number not in self.own and x not in self._views:
+            varies = varies or number in self.varying
+            if number not in self.own and x.requires_grad and x not in self._views:
                 self.outside[x] = None
-        self._views.update(x for x, n in outputs if n not in self.own and x not in self.outside)
+        for x, number in outputs:
+            if number not in self.own and x not in self.outside:
+                self._views.add(x)
+            elif number in self.own and varies:
+                self.varying.add(number)
         self._touched = []
         return result
 

@@ -56,11 +56,11 @@ def _projected(
     job: Job, fused: "Fused", code: Code, wiring: Wiring, *frames: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`wiring` and `frames` lack what the function's arguments and draws need."""
-    own = [x.view(-1, job.entries.cells) for x in (job.weights, job.mask) if x is not None]
-    first = sum(map(len, own))
-    if job.features is not None:
-        own.append(job.features.reshape(job.entries.cells, -1).T)
-    inputs = *_gathers(fused), *range(first, sum(map(len, own))), *fused.masks.words
+    cells = job.entries.cells
+    own = [row for x in (job.weights, job.mask) if x is not None for row in x.view(-1, cells)]
+    first = len(own)
+    own += () if job.features is None else job.features.reshape(cells, -1).T
+    inputs = *_gathers(fused), *range(first, len(own)), *fused.masks.words
     wiring = wiring._replace(inputs=inputs + wiring.inputs)
     project: Any = backend_for(job.frame.device).project_steps
     given = [job.layout.unfold(job.frame), *frames]

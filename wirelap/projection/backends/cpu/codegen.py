@@ -221,7 +221,7 @@ def run_steps(code: Code, values: Tensor, *inputs: Tensor) -> tuple[Tensor, Tens
     out = aligned(len(code.stored) * columns, real).reshape(-1, columns)
     rows = [row for x in inputs for row in x.detach().contiguous().numpy()] + list(out)
     groups, rest = divmod(columns, LANES)
-    sums = _run_groups(code, constants, rows, groups).sum(1)
+    sums = _run_groups(code, constants, rows, groups).sum(1) if groups else 0
     if rest:  # The last columns are padded to a whole group.
         padded = np.zeros((len(rows), LANES), real)
         padded[:, :rest] = [row[-rest:] for row in rows]

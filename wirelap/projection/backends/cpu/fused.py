@@ -2,7 +2,9 @@
 
 Nothing of the cells reaches memory. The frames are first laid out as tiles, (tiles, rows, frames,
 width), so that all that a row holds of a tile lies together. A vector takes a *group* of cells:
-one if the tile is as wide as a register, and otherwise several, side by side.
+one if the tile is as wide as a register, and otherwise several, side by side. For a sum those are
+far apart in the index: neighbours share rows, and would wait for each other's additions, which
+takes twice as long at one tick.
 
 Threads share out the groups of all the tiles, taken in order. One that starts within a tile has
 spare totals for it, which are merged in order, so a result repeats to the bit.
@@ -21,7 +23,7 @@ from torch import Tensor
 from wirelap.projection.backends import NEUTRAL, beats, bits_of
 from wirelap.projection.backends.compiling import register_bytes, transient
 from wirelap.projection.backends.cpu import simd, threads
-from wirelap.projection.backends.cpu.codegen import FLUSH, LANES, element, emit, pointers
+from wirelap.projection.backends.cpu.codegen import FLUSH, element, emit, pointers
 from wirelap.projection.backends.cpu.loads import on_stack
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
 from wirelap.projection.backends.cpu.random_bits import mix
@@ -36,12 +38,11 @@ ROUND = 2**30
 
 
 class _Group:
-    """Emits the loads and stores of one group of cells, which starts at the cell `first`."""
+    """Emits the loads and stores of one group of cells, which is listed from `first` on."""
 
     def __init__(self, builder: Any, width: int, vector: Any, index: Any, first: Any) -> None:
         self.builder, self.width, self.vector, self.first = builder, width, vector, first
         self.cells, self.piece = vector.count // width, ir.VectorType(vector.element, width)
-        self.integer = ir.IntType(64 if vector.element == ir.DoubleType() else 32)
         entries = element(builder, index, builder.mul(first, first.type(3)))
         self._rows = [
             builder.zext(builder.load(element(builder, entries, i)), first.type)
@@ -63,13 +64,6 @@ class _Group:
         kind = ir.VectorType(self.vector.element, self.cells)
         x = self.builder.load(element(self.builder, numbers, self.first, kind), align=1)
         return simd.shuffle(self.builder, x, x, [i // self.width for i in range(self.vector.count)])
-
-    def entries(self, plane: int) -> Any:
-        """The number of each lane's entry in a plane."""
-        builder, kind = self.builder, ir.VectorType(self.integer, self.vector.count)
-        first = builder.trunc(builder.mul(self.first, self.first.type(3)), self.integer)
-        within = kind([3 * (i // self.width) + plane for i in range(kind.count)])
-        return builder.add(splat(builder, first, kind), within)
 
     def part(self, x: Any, cell: int) -> Any:
         lanes = range(cell * self.width, (cell + 1) * self.width)
@@ -104,25 +98,32 @@ def _written(wiring: Wiring) -> int:
 
 
 def _emitter(code: Code, wiring: Wiring, frames: int, width: int, lanes: int) -> Any:
-    """An operation that does the groups from `start` to `stop` in one tile."""
+    """An operation that does the groups from `start` to `stop` in one tile.
+
+    The first cell of group g is `g * step`, and its others follow `apart` from each other.
+    """
     written = _written(wiring)
 
     @operation(lambda *_: types.void)
     def groups(context: Any, builder: Any, call: Any, *arguments: Any) -> None:
         index, tile, totals, own, constants, sums = pointers(context, builder, call, arguments[:6])
-        start, stop, cells, column, after, seed = arguments[6:]
+        start, stop, step, apart, listed, column, after, seed = arguments[6:]
         vector, words = (ir.VectorType(x, lanes) for x in (sums.type.pointee, start.type))
         everywhere = ir.VectorType(ir.IntType(1), lanes)(True)
+        integers = ir.VectorType(ir.IntType(call.args[5].dtype.bitwidth), lanes)
 
-        # Each lane's key for draws, and its counter in the first group.
-        column, afters, seed = (splat(builder, x, words) for x in (column, after, seed))
+        # Each lane's column, its cell in the first group, and its key for draws.
+        column, apart, after, seed = (splat(builder, x, words) for x in (column, apart, after, seed))
         column = builder.add(column, words([i % width for i in range(lanes)]))
-        key = mix(builder, seed, builder.udiv(column, afters))
-        counters = builder.mul(words([i // width for i in range(lanes)]), afters)
-        counters = builder.add(counters, builder.urem(column, afters))
+        firsts = builder.mul(apart, words([i // width for i in range(lanes)]))
+        key, tick = mix(builder, seed, builder.udiv(column, after)), builder.urem(column, after)
+
+        def entries(plane: int) -> Any:
+            tripled = builder.mul(builder.trunc(cells, integers), integers(3))
+            return builder.add(tripled, integers(plane))
 
         def number(which: int) -> Any:
-            return group.own(element(builder, own, builder.mul(cells, cells.type(which))))
+            return group.own(element(builder, own, builder.mul(listed, listed.type(which))))
 
         def passed(link: Link, x: Any) -> tuple[Any, Any]:
             """What passes along a link, and in which lanes."""
@@ -130,26 +131,26 @@ def _emitter(code: Code, wiring: Wiring, frames: int, width: int, lanes: int) ->
             if link.mask is not None:
                 keep = builder.fcmp_ordered("!=", number(link.mask), vector(0.0))
             if link.winners is not None:
-                entries = group.entries(link.plane)
                 won = group.gathered(tile, frames, link.plane, link.winners)
-                keep = builder.icmp_signed("==", builder.bitcast(won, entries.type), entries)
+                keep = builder.icmp_signed("==", builder.bitcast(won, integers), entries(link.plane))
             return builder.select(keep, x, vector(0.0)), keep
 
         def read(row: int) -> Any:
             if isinstance(source := wiring.inputs[row], int):
                 return number(source)
             if isinstance(source, Word):
-                first = splat(builder, builder.mul(group.first, after), words)
-                return _word(builder, source, key, builder.add(counters, first), vector)
+                counter = builder.add(builder.mul(cells, after), tick)
+                return _word(builder, source, key, counter, vector)
             terms = (passed(x, group.gathered(tile, frames, x.plane, x.frame))[0] for x in source)
             return reduce(builder.fadd, terms)
 
         with cgutils.for_range(builder, stop, start) as loop:
             first = builder.mul(loop.index, start.type(lanes // width))
             group = _Group(builder, width, vector, index, first)
+            cells = builder.add(firsts, splat(builder, builder.mul(loop.index, step), words))
             results = dict(emit(builder, code, vector, read, constants, sums))
             sent = [
-                (link, *passed(link, results[row]), group.entries(link.plane))
+                (link, *passed(link, results[row]), entries(link.plane))
                 for row, links in enumerate(wiring.outputs)
                 for link in links
             ]
@@ -175,7 +176,7 @@ def _kernel(code: Code, wiring: Wiring, frames: int, width: int, lanes: int, rea
     @transient
     def project(task: Any, arrays: Any, sizes: Any) -> None:
         """`kept[thread, last tile, last group]` sets apart the sums that have spare lanes."""
-        (thread, begun, at, stop), (each, cells, after, seed) = task, sizes
+        (thread, begun, at, stop), (each, apart, listed, after, seed) = task, sizes
         index, tiles, totals, own, constants, all_kept = arrays
         sums = on_stack(real, count)
         sums[:] = 0
@@ -184,7 +185,8 @@ def _kernel(code: Code, wiring: Wiring, frames: int, width: int, lanes: int, rea
             last = first == each - 1
             end = each if last else min(first + FLUSH, first + stop - at, each - 1)
             target = totals[len(tiles) + thread - 1 if tile * each < begun else tile]
-            where = first, end, cells, tile * width, after, seed
+            step, gap = (1, apart) if first < apart else (lanes // width, 1)
+            where = first, end, step, gap, listed, tile * width, after, seed
             groups(index, tiles[tile], target, own, constants, sums, *where)
             kept = all_kept[thread, int(tile == len(tiles) - 1), int(last)]
             for i in range(len(sums)):
@@ -195,12 +197,19 @@ def _kernel(code: Code, wiring: Wiring, frames: int, width: int, lanes: int, rea
     return project
 
 
-def _by_cell(plan: Plan) -> Array:
-    """The index as (cells, planes), filled to whole groups with cells that lie on a spare row."""
+def _list(out: Array, values: Array, cells: int, apart: int) -> None:
+    """Copy a value for each cell, in the order of groups whose `cells` are so far `apart`."""
+    dealt = cells * apart
+    out[:dealt].reshape(apart, cells)[:] = values[:dealt].reshape(cells, apart).T
+    out[dealt : len(values)] = values[dealt:]
+
+
+def _listed(plan: Plan, cells: int, apart: int) -> Array:
+    """The index as (cells, planes). The last group is filled with cells that lie on a spare row."""
     kind = np.uint16 if plan.size < 2**16 else np.uint32
-    index = np.full((plan.cells + -plan.cells % LANES, plan.planes), plan.size, kind)
-    for k, rows in enumerate(plan.index.numpy()):
-        index[: plan.cells, k] = rows
+    index = np.full((plan.cells + -plan.cells % cells, plan.planes), plan.size, kind)
+    for out, rows in zip(index.T, plan.index.numpy(), strict=True):
+        _list(out, rows, cells, apart)
     return index
 
 
@@ -239,12 +248,15 @@ def project_steps(
     own: list[Tensor],
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    (_, before, size, after), index = frames[0].shape, plan.derived(_by_cell)
+    _, before, size, after = frames[0].shape
     columns, lanes = before * after, register_bytes() // constants.itemsize
     widths = [lanes >> n for n in range(lanes.bit_length())]
     width = min(widths, key=lambda n: -(-columns // n) * (MOVE + len(code.steps) * n / lanes))
-    tiles, each = _tiled(frames, width), -(-plan.cells * width // lanes)
-    groups, work = len(tiles) * each, len(code.steps) + MOVE * lanes // width
+    cells = lanes // width  # of a group. A tie goes to the first, so amax keeps them in order.
+    apart = plan.cells // cells if wiring.reduce == "sum" and cells > 1 else 0
+    tiles, index = _tiled(frames, width), plan.derived(_listed, cells, apart)
+    each = len(index) // cells
+    groups, work = len(tiles) * each, len(code.steps) + MOVE * cells
     parts = threads.ranges(groups, threads.threads_for(groups * work))
 
     written = _written(wiring)
@@ -252,14 +264,15 @@ def project_steps(
     totals.fill_(NEUTRAL[wiring.reduce])
     if wiring.reduce != "sum":
         bits_of(totals)[:, :, written // 2 :] = -1
-    numbers = constants.new_zeros(sum(map(len, own)), len(index))
-    for rows, x in zip(numbers.split([len(x) for x in own]) if own else (), own, strict=True):
-        rows[:, : plan.cells] = x
+    numbers = constants.new_zeros(len(own), len(index))
+    for out, values in zip(numbers.numpy(), own, strict=True):
+        _list(out, values.to(numbers.dtype).numpy(force=True), cells, apart)
     kept = np.zeros((len(parts), 2, 2, len(code.summed) * lanes))
 
     function = _kernel(code, wiring, tiles.shape[2], width, lanes, NUMPY[constants.dtype])
     arrays = index, *(x.numpy() for x in (tiles, totals, numbers, constants)), kept
-    sizes, most = (each, len(index), after, 0 if seed is None else int(seed)), ROUND // work + 1
+    sizes = each, apart, len(index), after, 0 if seed is None else int(seed)
+    most = ROUND // work + 1
     for done in range(0, -(-groups // len(parts)), most):
         tasks = [(i, a, a + done, min(a + done + most, b)) for i, (a, b) in enumerate(parts)]
         threads.run(function, tasks, arrays, sizes)
@@ -267,9 +280,9 @@ def project_steps(
     for spare, (start, _) in enumerate(parts[1:], len(tiles)):
         if start % each:
             _merge(totals[start // each], totals[spare], wiring.reduce)
-    out = totals[: len(tiles), :size].permute(2, 1, 0, 3).flatten(2)[..., :columns]
-    by_lane = kept.reshape(len(parts), 2, 2, len(code.summed), lanes // width, width)
+    result = totals[: len(tiles), :size].permute(2, 1, 0, 3).flatten(2)[..., :columns]
+    by_lane = kept.reshape(len(parts), 2, 2, len(code.summed), cells, width)
     by_lane[:, 1, ..., (columns - 1) % width + 1 :] = 0
-    by_lane[:, :, 1, :, (plan.cells - 1) % (lanes // width) + 1 :] = 0
+    by_lane[:, :, 1, :, (plan.cells - 1) % cells + 1 :] = 0
     summed = torch.from_numpy(kept.sum((0, 1, 2)).reshape(-1, lanes).sum(1))
-    return out.unflatten(2, (before, after)).transpose(1, 2), summed
+    return result.unflatten(2, (before, after)).transpose(1, 2), summed

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from wirelap.projection.cellwise.fusing.kernel import Fused
 from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
-from wirelap.projection.cellwise.tape import Place, once, places_in, rerun, tensors_at
+from wirelap.projection.cellwise.tape import Place, once, rerun, tensors_at
 
 # The devices on which a kernel is checked at every call. On others the check would be a wait.
 CHECKED_ALWAYS = ("cpu",)
@@ -77,6 +78,18 @@ def _kernel(recording: Recording, probe: Probe, found: Translation, like: Tensor
     return found.make(constants=_joined(constants, like), parameters=leaves)
 
 
+def _close(ours: list[Tensor], theirs: list[Tensor], share: float) -> bool:
+    """Whether each tensor is within a share of its counterpart's largest finite size."""
+    sizes = np.array([x.numel() for x in theirs if x.numel()])
+    with torch.no_grad():
+        joined = torch.cat([x.flatten().to(ours[0].device) for x in ours + theirs])
+    a, b = joined.double().numpy(force=True).reshape(2, -1)
+    largest = np.maximum.reduceat(np.where(np.isfinite(b), abs(b), 0), sizes.cumsum() - sizes)
+    with np.errstate(all="ignore"):
+        near = abs(a - b) <= (share * largest + 1e-6).repeat(sizes)
+    return bool((near | (a == b) | (a != a) & (b != b)).all())
+
+
 def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tensor]) -> None:
     """Require that the kernels give what torch did. A tape misses what is done through pointers."""
     results, seeds, gradients = tensors_at(probe[2:5], recording.tape.memory)
@@ -91,12 +104,9 @@ def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tens
     ]
     if pairs:
         ours += torch.autograd.grad(ours, [x for x, _ in pairs], seeds)
-    made = places_in(tuple(call.result for call in recording.tape.calls[: probe.forward_end]))
-    narrow = any(x.dtype.itemsize == 2 for x in (*probe.arguments[:3], *made))
-    for a, b in zip(ours, [*results, *(gradient for _, gradient in pairs)], strict=True):
-        slack = (0.1 if narrow else 0.01) * b.nan_to_num(0, 0, 0).abs().max().item()
-        same = a.allclose(b, rtol=0, atol=slack + 1e-6, equal_nan=True)
-        require(same, "it does more than its operators show")
+    narrow = any(x.itemsize == 2 for x in recording.tape.types)
+    theirs = [*results, *(gradient for _, gradient in pairs)]
+    require(_close(ours, theirs, 0.1 if narrow else 0.01), "it does more than its operators show")
 
 
 def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: object) -> Fused:

@@ -91,7 +91,9 @@ class PersistentIndex(nn.Module):
         x, w = tensors(entries.rows, frame, weights)
         layout = arguments.frame_layout("frame", x, entries, self.dim)
         w = arguments.weights_for(entries, w, x.dtype)
-        folded, dtype = arguments.widened(layout.fold(x)), result_type(x, combine)
+        folded, dtype = layout.fold(x), result_type(x, combine)
+        if self.n_planes > 1:  # so that the planes' gradients are added in float32
+            folded = arguments.widened(folded)
         if combine is not None or self._single:
             check_choice("combine", combine, (None, *COMBINES))
             return layout.unfold(combined(entries, folded, w, combine or "sum", dtype))
@@ -115,7 +117,8 @@ class PersistentIndex(nn.Module):
         """
         check_choice("reduce", reduce, REDUCES)
         sources, layout = self._sources(values, weights, mask)
-        out = layout.unfold(cast(reduced(sources, reduce), result_type(sources[0].values, reduce)))
+        dtype = result_type(sources[0].values, reduce)
+        out = layout.unfold(cast(reduced(sources, reduce, 0.0, dtype), dtype))
         return out.contiguous() if layout.order else out
 
     def scatter_(

@@ -146,12 +146,12 @@ def shortcuts(entries: Entries, data: Tensor, *others: Tensor | None) -> Backend
     return backend_for(data.device)
 
 
-gather: Callable[..., Tensor] = _primitive(
+_gather: Callable[..., Tensor] = _primitive(
     "gather",
     "Tensor frame, Tensor? weights, Tensor? mask, str combine, ScalarType dtype) -> Tensor",
     _no_gather,
 )
-scatter: Callable[..., list[Tensor]] = _primitive(
+_scatter: Callable[..., list[Tensor]] = _primitive(
     "scatter",
     "Tensor values, Tensor? weights, Tensor? mask, str reduce, float empty, bool winners)"
     " -> Tensor[]",
@@ -172,6 +172,23 @@ pair: Callable[..., Tensor] = _primitive("pair", "Tensor frame, Tensor? other) -
 pair_extremes: Callable[..., Tensor] = _primitive(
     "pair_extremes", 'Tensor frame, bool winners, str combine="prod") -> Tensor', _no_extremes
 )
+
+
+def gather(entries: Entries, frame: Tensor, weights: Any, mask: Any, *rest: Any) -> Tensor:
+    """The frame may have 16 bits."""
+    if frame.dtype.itemsize == 2 and not shortcuts(entries, frame, weights, mask).NARROW:
+        frame = frame.float()
+    return _gather(entries, frame, weights, mask, *rest)
+
+
+def scatter(entries: Entries, *args: Any, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """A `dtype` of 16 bits is given to the result."""
+    if dtype is None or dtype.itemsize > 2:
+        return _scatter(entries, *args)
+    if entries.cells and shortcuts(entries, *args[:3]).NARROW:
+        return _scatter(entries, *args, dtype)
+    out, *winners = _scatter(entries, *args)
+    return [out.to(dtype), *winners]
 
 
 def _route(values: Tensor, targets: Tensor, size: int) -> Tensor:

@@ -79,4 +79,6 @@ def test_parameters_alone_and_more_rows_than_16_bits_number():
     gain = torch.tensor(2.0, requires_grad=True)
     out = wl.Projector.from_cells_chans(index, 2**16).cellwise(lambda u, v, w: gain * u, frame)
     plain = torch.zeros_like(frame).index_add(0, index.flatten(), frame[index[0]].repeat(3, 1))
-    torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), gain)], [2 * plain, plain.sum()])
+    torch.testing.assert_close(
+        [out, *torch.autograd.grad(out.sum(), gain)], [2 * plain, plain.sum()]
+    )

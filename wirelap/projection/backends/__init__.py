@@ -121,6 +121,9 @@ class Backend(Protocol):
 
     # A shortcut does in one pass what `ops` otherwise composes of several primitives.
 
+    # Whether `gather` takes 16-bit frames too, and `scatter` a last argument: its result's type.
+    NARROW: bool
+
     @property
     def combine_gradient(self) -> Callable[[Plan, Tensor, Tensor, str], Tensor] | None:
         """`(plan, frame, grad, combine)`: the frame's gradient of an unweighted prod, amax or amin

@@ -21,6 +21,7 @@ BLOCK = 16384  # cells
 # Shortcuts: `ops` composes these of the primitives below, and `cellwise` does not fuse.
 combine_gradient = softmax_gradient = mp2_and_mp3 = coincidence_gradient = None
 run_steps = project_steps = random_bits = None
+NARROW = False
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -210,12 +211,9 @@ def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod
     return torch.cat(found, 1)
 
 
-def route_into(zeros: Tensor, values: Tensor, targets: Tensor) -> Tensor:
-    return zeros.scatter_add_(1, targets.clamp_min(0).long(), values.masked_fill(targets < 0, 0))
-
-
 def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
-    return route_into(values.new_zeros(values.shape[0], size, values.shape[2]), values, targets)
+    zeros = values.new_zeros(values.shape[0], size, values.shape[2])
+    return zeros.scatter_add_(1, targets.clamp_min(0).long(), values.masked_fill(targets < 0, 0))
 
 
 def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:

@@ -37,13 +37,14 @@ class _HollowScatter(linear.Scatter):
         values: Tensor,
         weights: Tensor | None,
         mask: Tensor | None,
+        dtype: torch.dtype | None,
     ) -> Tensor:
         shape = values.shape[0], span[0], values.shape[2]
         return values.new_empty(shape, dtype=accumulator(values.dtype))
 
 
 def _hollow_sum(sources: Sequence[Source]) -> Partial:
-    first, *rest = (linear.apply(_HollowScatter, *source) for source in sources)
+    first, *rest = (linear.apply(_HollowScatter, *source, None) for source in sources)
     return Partial(sum(rest, first), None)
 
 

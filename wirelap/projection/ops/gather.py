@@ -93,7 +93,7 @@ def combined(
 ) -> Tensor:
     """Combine each cell's weighted entries: (before, size, after) to (before, N, after)."""
     if combine in ("sum", "mean") or entries.planes == 1:
-        scaled = frame / entries.planes if combine == "mean" else frame
+        scaled = frame / entries.planes if combine == "mean" and entries.planes > 1 else frame
         return linear.gather(entries, scaled, weights, None, dtype)
     if linear.differentiated(entries, frame, weights):
         return linear.apply(_Combine, entries, frame, weights, combine, dtype)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection import operators
+from wirelap.projection.backends import accumulator
 from wirelap.projection.plan import Entries, entries_of
 from wirelap.projection.torch_private import applied, tracked
 
@@ -58,7 +59,7 @@ class _Gather(_OfTheSum):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         entries, frame, weights, mask, needs_frame, needs_weights = _kept(ctx)
-        to_frame = scatter(entries, grad, weights, mask) if needs_frame else None
+        to_frame = scatter(entries, grad, weights, mask, ctx.dtypes[0]) if needs_frame else None
         to_weights = dot(entries, frame, grad, mask) if needs_weights else None
         return None, None, to_frame, to_weights, None, None
 
@@ -66,17 +67,22 @@ class _Gather(_OfTheSum):
 class Scatter(_OfTheSum):
     @staticmethod
     def forward(
-        index: Tensor, span: Span, values: Tensor, weights: Tensor | None, mask: Tensor | None
+        index: Tensor,
+        span: Span,
+        values: Tensor,
+        weights: Tensor | None,
+        mask: Tensor | None,
+        dtype: torch.dtype | None,
     ) -> Tensor:
         entries = entries_of(index, span)
-        return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
+        return operators.scatter(entries, values, weights, mask, "sum", 0.0, False, dtype=dtype)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         entries, values, weights, mask, needs_values, needs_weights = _kept(ctx)
         to_values = gather(entries, grad, weights, mask, ctx.dtypes[0]) if needs_values else None
         to_weights = dot(entries, grad, values, mask) if needs_weights else None
-        return None, None, to_values, to_weights, None
+        return None, None, to_values, to_weights, None, None
 
 
 class _Dot(_OfTheSum):
@@ -169,17 +175,21 @@ def gather(
 
 
 def scatter(
-    entries: Entries, values: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
+    entries: Entries,
+    values: Tensor,
+    weights: Tensor | None = None,
+    mask: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Each row's sum of its weighted entries."""
+    """Each row's sum of its weighted entries, in float32 or float64 unless `dtype` has 16 bits."""
     if differentiated(entries, values, weights):
-        return apply(Scatter, entries, values, weights, mask)
-    return operators.scatter(entries, values, weights, mask, "sum", 0.0, False)[0]
+        return apply(Scatter, entries, values, weights, mask, dtype)
+    return operators.scatter(entries, values, weights, mask, "sum", 0.0, False, dtype=dtype)[0]
 
 
 def dot(entries: Entries, frame: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
     """The gradient of the weights, (K, N)."""
-    return apply(_Dot, entries, frame, values, mask)
+    return apply(_Dot, entries, frame.to(accumulator(frame.dtype)), values, mask)
 
 
 def pair(entries: Entries, frame: Tensor, other: Tensor | None = None) -> Tensor:

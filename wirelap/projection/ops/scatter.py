@@ -86,9 +86,10 @@ class _Extreme(linear.Function):
         mask: Tensor | None,
         reduce: str,
         empty: float,
+        dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor]:
-        entries = entries_of(index, span)
-        value, winners = operators.scatter(entries, values, None, mask, reduce, empty, True)
+        args = entries_of(index, span), values, None, mask, reduce, empty, True
+        value, winners = operators.scatter(*args, dtype=dtype)
         return value, winners
 
     @staticmethod
@@ -98,19 +99,23 @@ class _Extreme(linear.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _winners: Tensor) -> linear.Gradients:
-        _, _, planes, _, cells = ctx.span
-        to_values = linear.route(grad.to(ctx.dtype), ctx.saved_tensors[0] // planes, cells)
-        return None, None, to_values, None, None, None
+        (_, _, planes, _, cells), (winners,) = ctx.span, ctx.saved_tensors
+        targets = winners // planes if planes > 1 else winners
+        return None, None, linear.route(grad.to(ctx.dtype), targets, cells), None, None, None, None
 
 
-def _extreme(source: Source, reduce: str, empty: float, numbered: bool) -> Partial:
+def _extreme(
+    source: Source, reduce: str, empty: float, numbered: bool, dtype: Any = None
+) -> Partial:
     """An amax or amin; with the numbers of the winning entries if `numbered` or differentiated."""
     entries, values, weights, mask = source
     if not linear.differentiated(entries, values, weights):
-        found = operators.scatter(entries, values, weights, mask, reduce, empty, numbered)
+        found = operators.scatter(
+            entries, values, weights, mask, reduce, empty, numbered, dtype=dtype
+        )
         return Partial(found[0], found[1] if numbered else None)
     if weights is None:
-        return Partial(*linear.apply(_Extreme, entries, values, mask, reduce, empty))
+        return Partial(*linear.apply(_Extreme, entries, values, mask, reduce, empty, dtype))
     fixed = values.detach(), weights.detach()
     _, winners = operators.scatter(entries, *fixed, mask, reduce, empty, True)
     # Reading the winners again is cheap, and gives every derivative.
@@ -157,10 +162,15 @@ def finished(total: Partial, reduce: str, empty: float = 0.0) -> Tensor:
     return total.value.masked_fill(total.tally < 0, empty)
 
 
-def reduced(sources: Sequence[Source], reduce: str, empty: float = 0.0) -> Tensor:
-    """Reduce each row's entries, in float32 or float64. A row that has none gets `empty`."""
+def reduced(
+    sources: Sequence[Source], reduce: str, empty: float = 0.0, dtype: Any = None
+) -> Tensor:
+    """Reduce each row's entries. A row that has none gets `empty`.
+
+    The result is float32 or float64, or `dtype` where that saves the caller a pass.
+    """
     if len(sources) == 1 and reduce == "sum":
-        return linear.scatter(*sources[0])
+        return linear.scatter(*sources[0], dtype)
     if len(sources) == 1 and reduce in ("amax", "amin"):
-        return _extreme(sources[0], reduce, empty, numbered=False).value
+        return _extreme(sources[0], reduce, empty, False, dtype).value
     return finished(partial(sources, reduce), reduce, empty)

@@ -2,6 +2,7 @@
 
     cells/         gather, scatter and softmax, which stream cell tensors
     coincidence/   the coincidence, which walks runs of cells
+    route.py       the gradient of an amax, to its winners
     active.py      the list of pairs whose three rows are hit
     neighbors.py   the edges between those pairs
     solving.py     the Imager's iterations
@@ -18,10 +19,8 @@ kernels see them) and `threads.py`. Start with docs/kernels.md, which defines th
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from wirelap.projection.backends import reference
 from wirelap.projection.backends.cpu.active import active
 from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, gather
 from wirelap.projection.backends.cpu.cells.scatter import scatter
@@ -32,10 +31,13 @@ from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values,
 from wirelap.projection.backends.cpu.coincidence.max_plus import fill_noting, sum_gradient
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
 from wirelap.projection.backends.cpu.coincidence.winners import product_gradient, winning_rows
-from wirelap.projection.backends.cpu.memory import fresh, zeros
+from wirelap.projection.backends.cpu.memory import fresh
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.backends.cpu.random_bits import random_bits
+from wirelap.projection.backends.cpu.route import route
 from wirelap.projection.plan import Plan
+
+NARROW = True
 
 
 def pair_extremes(plan: Plan, frame: Tensor, winners: bool, combine: str = "prod") -> Tensor:
@@ -63,17 +65,3 @@ def coincidence_gradient(
     if combine == "sum":
         return sum_gradient(plan, frame, to_mp2, to_mp3, noted)
     return product_gradient(plan, frame, to_mp2, to_mp3)
-
-
-def route(values: Tensor, targets: Tensor, size: int) -> Tensor:
-    # On a CPU, torch's own scatter has no atomics, and only the zeros are large.
-    out = zeros((values.shape[0], size, values.shape[2]), values.dtype)
-    if values.itemsize > 2:
-        return reference.route_into(out, values, targets)
-    # For 16-bit types it would work on a float32 copy of them, and take 4 to 7 times as long.
-    # `put_` cannot serve every type: in float32, torch does not promise the order of its additions.
-    starts = [
-        torch.arange(out.shape[axis], device=out.device) * out.stride(axis) for axis in (0, 2)
-    ]
-    places = starts[0][:, None, None] + targets.clamp_min(0).long() * out.stride(1) + starts[1]
-    return out.put_(places, values.masked_fill(targets < 0, 0), accumulate=True)

@@ -87,7 +87,9 @@ def _keep_best(builder: Any, how: str, places: list[Any], new: Any, entry: Any, 
     wins = builder.and_(better, builder.fcmp_ordered("==", old, old))
     nobody = builder.icmp_signed("<", builder.bitcast(won, entry.type), entry.type(0))
     wins = builder.and_(builder.or_(wins, nobody), keep)
-    for place, a, b in zip(places, (new, builder.bitcast(entry, old.type)), (old, won), strict=True):
+    for place, a, b in zip(
+        places, (new, builder.bitcast(entry, old.type)), (old, won), strict=True
+    ):
         builder.store(builder.select(wins, a, simd.fenced(builder, b)), place, align=1)
 
 
@@ -113,7 +115,9 @@ def _emitter(code: Code, wiring: Wiring, frames: int, width: int, lanes: int) ->
         integers = ir.VectorType(ir.IntType(call.args[5].dtype.bitwidth), lanes)
 
         # Each lane's column, its cell in the first group, and its key for draws.
-        column, apart, after, seed = (splat(builder, x, words) for x in (column, apart, after, seed))
+        column, apart, after, seed = (
+            splat(builder, x, words) for x in (column, apart, after, seed)
+        )
         column = builder.add(column, words([i % width for i in range(lanes)]))
         firsts = builder.mul(apart, words([i // width for i in range(lanes)]))
         key, tick = mix(builder, seed, builder.udiv(column, after)), builder.urem(column, after)
@@ -132,7 +136,9 @@ def _emitter(code: Code, wiring: Wiring, frames: int, width: int, lanes: int) ->
                 keep = builder.fcmp_ordered("!=", number(link.mask), vector(0.0))
             if link.winners is not None:
                 won = group.gathered(tile, frames, link.plane, link.winners)
-                keep = builder.icmp_signed("==", builder.bitcast(won, integers), entries(link.plane))
+                keep = builder.icmp_signed(
+                    "==", builder.bitcast(won, integers), entries(link.plane)
+                )
             return builder.select(keep, x, vector(0.0)), keep
 
         def read(row: int) -> Any:

@@ -135,6 +135,11 @@ def lanes_of(context: Any, builder: Any, call: Any, x: Any) -> Any:
     return ir.IntType(64)(x.type.count)
 
 
+@operation(lambda x: types.int64)
+def lane_bytes(context: Any, builder: Any, call: Any, x: Any) -> Any:
+    return ir.IntType(64)(call.args[0].dtype.bitwidth // 8)
+
+
 @operation(lambda like, value: like)
 def filled(context: Any, builder: Any, call: Any, like: Any, value: Any) -> Any:
     """A vector of the same type as `like`, with `value` in every lane."""

@@ -29,3 +29,4 @@ from wirelap.projection.backends.reference import near  # which is sorted search
 
 # `cellwise` composes the first of these shortcuts in blocks, and `ops` the others.
 project_steps = mp2_and_mp3 = coincidence_gradient = None
+NARROW = False

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu import simd
-from wirelap.projection.backends.cpu.cells import blocks
+from wirelap.projection.backends.cpu.cells import blocks, rowwise
 from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Block, Operands, look_up, row_of
 from wirelap.projection.backends.cpu.cells.sweep import sweep, to_cells
 from wirelap.projection.backends.cpu.cells.tasks import split_cells
@@ -74,6 +74,9 @@ def gather(
     combine: str,
     dtype: torch.dtype,
 ) -> Tensor:
+    if rowwise.suits(plan, frame, mask):
+        return rowwise.gather(plan, frame, weights, dtype)
+    frame = frame.float() if frame.itemsize == 2 else frame
     options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype]
     factors = None if weights is None else flat(weights[..., None])
     return to_cells(_gather, options, plan, dtype, Operands(frame, mask=mask), factors)

@@ -7,17 +7,18 @@ least value is found as the greatest of the negated values.
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
 from wirelap.projection.backends.compiling import helper
 from wirelap.projection.backends.cpu import simd
-from wirelap.projection.backends.cpu.cells import blocks
+from wirelap.projection.backends.cpu.cells import blocks, rowwise
 from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Block, Operands, read, wanted
 from wirelap.projection.backends.cpu.cells.gather import unrolled
 from wirelap.projection.backends.cpu.cells.sweep import sweep
 from wirelap.projection.backends.cpu.cells.tasks import split_cells
-from wirelap.projection.backends.cpu.cells.totals import KEYS, add, merged, opened, release
+from wirelap.projection.backends.cpu.cells.totals import KEYS, add, key, merged, opened, release
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, flat
 from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, zeros_of
@@ -34,7 +35,7 @@ def _term(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
 @helper
 def _key(x: Lanes, keep: Lanes, sign: float, blank: Lanes) -> Lanes:
     """The key of `sign * x`, or `blank` where it is masked."""
-    return simd.opaque(masked(keep, simd.key_of(x * filled(x, sign)) ^ blank) ^ blank)
+    return simd.opaque(masked(keep, key(x, sign) ^ blank) ^ blank)
 
 
 def _scatter(lanes: int, fixed: int, adds: bool, numbered: bool, real: Any, bare: bool) -> Any:
@@ -86,12 +87,17 @@ def scatter(
     reduce: str,
     empty: float,
     winners: bool,
+    dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    real, sign, split = NUMPY[accumulator(values.dtype)], _SIGNS[reduce], split_cells(plan, values)
+    wide, sign = accumulator(values.dtype), _SIGNS[reduce]
+    if rowwise.suits(plan, values, mask):
+        return rowwise.scatter(plan, values, weights, dtype or wide, sign, empty, winners)
+    real, split = NUMPY[wide], split_cells(plan, values)
     totals = aligned(split.totals, KEYS[real] if sign else real)
     entries = aligned(split.totals, np.int32) if winners else None
     options = unrolled(plan), sign == 0, winners, real, weights is None
     factors = None if weights is None else flat(weights[..., None])
     io = Operands(x=values, mask=mask)
     sweep(_scatter, options, plan, split, io, None, factors, totals, entries, sign)
-    return merged(values, plan.size, split, totals, entries, sign, empty)
+    out, *won = merged(values, plan.size, split, totals, entries, sign, empty)
+    return [out.to(dtype) if dtype else out, *won]

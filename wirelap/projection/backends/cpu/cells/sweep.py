@@ -84,11 +84,11 @@ def _copy_frame(frame: Any, room: Room, rows: int, tiles: int, lanes: int, few: 
 
 @helper
 def _tile_of(view: View | None, room: Room, rows: int, place: Place, lanes: int) -> Rows | None:
-    """A single column is read where it is, and so is a frame of which no `rows` were copied."""
+    """A single column is read where it is."""
     if view is None:
         return None
     frame = Flat(*view)
-    if lanes == 1 or rows == 0:
+    if lanes == 1:
         return Rows(frame.array, item(room.offsets, place.at), frame.stride)
     return Rows(room.buffer, place.at * rows, lanes)
 
@@ -194,20 +194,13 @@ def _index(plan: Plan) -> Index:
     return index.ravel(), plan.planes, plan.cells, plan.size, bool(8 * changes < plan.cells)
 
 
-def _in_place(plan: Plan, frame: Tensor, split: tasks.CellSplit) -> bool:
-    """Whether a frame's tiles can be read where they lie, and each row so seldom that a copy would
-    not pay. `CoarsePool.unpool` takes a fifth to a half less time for it."""
-    whole = frame.stride(2) == 1 and frame.shape[2] >= split.lanes >= 8
-    return whole and plan.planes * plan.cells <= 8 * plan.size
-
-
 def sweep(
     make: Make, options: Any, plan: Plan, split: tasks.CellSplit, io: Operands, out: Any, *rest: Any
 ) -> None:
     """Run the body `make(lanes, *options)` on every block. `out` is None, or a `View` to write."""
     function, index = _kernel(make, split.lanes, options), plan.derived(_index)
     views = flat(io.frame), flat(io.x), flat(io.y), flat(io.mask), out
-    rows = 0 if io.frame is None or _in_place(plan, io.frame, split) else io.frame.shape[1]
+    rows = 0 if io.frame is None else io.frame.shape[1]
     sizes = rows, split.per_pass, split.tiles, split.columns, split.after, plan.size
     room = split.per_pass * rows * split.lanes if split.lanes > 1 else 0
 

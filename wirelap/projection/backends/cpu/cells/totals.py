@@ -21,7 +21,16 @@ from wirelap.projection.backends.cpu.cells.sweep import Make, sweep
 from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, locate_tiles, split_cells
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, aligned, fresh
-from wirelap.projection.backends.cpu.simd import Lanes, filled, float_of, lanes_of, merge, where
+from wirelap.projection.backends.cpu.simd import (
+    Lanes,
+    filled,
+    float_of,
+    key_of,
+    lane_bytes,
+    lanes_of,
+    merge,
+    where,
+)
 from wirelap.projection.backends.cpu.tiles import Rows, copy_out
 from wirelap.projection.plan import Plan
 
@@ -66,9 +75,22 @@ def add(totals: Array, block: Block, held: Held, k: int, row: int, x: Lanes) -> 
     return Held(row, x)
 
 
+@helper
+def key(x: Lanes, sign: float) -> Lanes:
+    """The key of `sign * x`."""
+    return key_of(x * filled(x, sign))
+
+
+@helper
+def number_of(total: Lanes, sign: float, empty: float) -> Lanes:
+    """The reverse of `key`, with `empty` for "no entry", which is the least integer."""
+    x = float_of(total)
+    nothing = total == filled(total, -1 << (8 * lane_bytes(total) - 1))
+    return where(nothing, filled(x, empty), x * filled(x, sign) + filled(x, 0))
+
+
 @cache
 def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
-    nothing = int(np.iinfo(KEYS[real]).min)
     wide: Any = np.int64(lanes)  # Numba would compile the copying anew for each Python int.
 
     def merge_parts(tiles: Any, totals: Array, winners: Array, outs: Any, numbers: Any) -> None:
@@ -89,13 +111,7 @@ def _merger(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
                         if numbered:
                             won = where(new > total, load(winners, later, lanes), won)
                         total = merge(total, new)
-                    if adds:
-                        x = total
-                    else:
-                        x = float_of(total)
-                        x = x * filled(x, sign) + filled(x, 0)
-                        x = where(total == filled(total, nothing), filled(x, empty), x)
-                    store(values, i * lanes, x)
+                    store(values, i * lanes, total if adds else number_of(total, sign, empty))
                     if numbered:
                         store(entries, i * lanes, won)
                 at, stride = start * out.stride, out.stride

@@ -39,13 +39,13 @@ class Entries(NamedTuple):
     portable: bool = False  # whether to use only torch's own operators, for export
 
     @property
-    def span(self) -> list[int]:
+    def span(self) -> Sequence[Any]:
         """The numbers above, as the operators take them."""
-        return [self.size, self.first_plane, self.planes, self.first_cell, self.cells]
+        return self[1:6]
 
     @property
     def plan(self) -> Plan:
-        return plan_of(self.rows, self[1:6])  # `span`, without making a list
+        return plan_of(self.rows, self.span)
 
     def of_planes(self, start: int, stop: int) -> Entries:
         return Entries(self.rows, self.size, self.first_plane + start, stop - start, *self[4:])

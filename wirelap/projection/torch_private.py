@@ -134,7 +134,7 @@ def ordinary(arguments: Iterable[Any]) -> bool:
         if kind in _ORDINARY:
             if not _C._has_storage(item) or item.is_neg() or item._is_zerotensor():
                 return False
-        elif issubclass(kind, Tensor):
+        elif item is not None and issubclass(kind, Tensor):
             return False
     return True
 

@@ -157,7 +157,7 @@ def differentiated(entries: Entries, *tensors: Tensor | None) -> bool:
 
 def apply(function: Any, entries: Entries, *args: Any) -> Tensor:
     """Call a `Function` on entries."""
-    result: Tensor = applied(function, entries.rows, entries[1:6], *args)
+    result: Tensor = applied(function, entries.rows, entries.span, *args)
     return result
 
 

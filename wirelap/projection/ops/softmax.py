@@ -18,8 +18,9 @@ from wirelap.projection.plan import Entries, entries_of
 def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
     """Each row's greatest logit, S and perhaps W. An empty row's S is 1, so that it may divide."""
     peak, total, *weighted = operators.moments(entries, logits, mask, both)
-    # Not `clamp_min`: S is often exactly 1, and torch 2.14 passes no gradient at the bound.
-    return [peak, total.masked_fill(total < 1, 1), *weighted]
+    # S is often exactly 1, and where torch differentiates, 2.14 passes no gradient at a clamp's bound.
+    total = total.masked_fill(total < 1, 1) if entries.portable else total.clamp_min(1)
+    return [peak, total, *weighted]
 
 
 def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -28,9 +29,10 @@ def _softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch
     return operators.exponentials(entries, logits, frames, mask, dtype)
 
 
-def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> Tensor:
-    _, total, weighted = _moments(entries, logits, mask, both=True)
-    return total.log() - weighted / total
+def _entropy(entries: Entries, logits: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+    """The entropy; then each row's greatest logit and S, which save backward two passes."""
+    peak, total, weighted = _moments(entries, logits, mask, both=True)
+    return total.log() - weighted / total, peak, total
 
 
 class _Softmax(linear.Function):
@@ -59,21 +61,21 @@ class _Softmax(linear.Function):
 
 class _Entropy(linear.Function):
     @staticmethod
-    def forward(index: Tensor, span: linear.Span, logits: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(index: Tensor, span: linear.Span, logits: Tensor, mask: Tensor | None) -> Any:
         return _entropy(entries_of(index, span), logits, mask)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         index, ctx.span, logits, mask = inputs
-        ctx.save_for_backward(index, logits, mask, output)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(index, logits, mask, *output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> linear.Gradients:
-        index, logits, mask, nats = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> linear.Gradients:
+        index, logits, mask, nats, peak, total = ctx.saved_tensors
         entries = entries_of(index, ctx.span)
         if not linear.differentiated(entries, logits, grad):
             # The gradient is -grad p (log p + nats), with log p = z - log total.
-            peak, total = _moments(entries, logits, mask, both=False)
             slope = -grad / total
             frames = torch.cat([peak, slope * (nats - total.log()), slope], 1)
             to_logits = operators.exponentials(entries, logits, frames, mask, logits.dtype)
@@ -95,5 +97,5 @@ def softmax(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.
 def entropy(entries: Entries, logits: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Each row's entropy in nats, (before, size, after)."""
     if linear.differentiated(entries, logits):
-        return linear.apply(_Entropy, entries, logits, mask).to(dtype)
-    return _entropy(entries, logits, mask).to(dtype)
+        return linear.apply(_Entropy, entries, logits, mask)[0].to(dtype)
+    return _entropy(entries, logits, mask)[0].to(dtype)

@@ -74,7 +74,7 @@ def gather(
     combine: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    if rowwise.suits(plan, frame, mask):
+    if rowwise.suits(plan, frame, mask, "gather"):
         return rowwise.gather(plan, frame, weights, dtype)
     frame = frame.float() if frame.itemsize == 2 else frame
     options = unrolled(plan), COMBINES[combine], NUMPY[frame.dtype]

@@ -1,130 +1,168 @@
 """Gather and scatter in one plane, a whole row of the result at a time.
 
 A sweep keeps totals and tiles as large as a frame, which cost nothing beside a detector's cells.
-They do where a row has few cells, as in `CoarsePool`, or thousands of ticks. This loop needs
-neither: it reads the few rows that make up a row of the result, and writes that in its final type.
+They do where a row has few cells, as in `CoarsePool`, or thousands of ticks. These loops need
+neither: they read the rows that make up a row of the result, and write that in its final type.
+A row's last vector overlaps the one before it, in order to be full.
 """
 
 from bisect import bisect_left
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
-from wirelap.projection.backends.compiling import kernel
+from wirelap.projection.backends.compiling import helper, kernel
 from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.cells.totals import KEYS, key, number_of
-from wirelap.projection.backends.cpu.loads import item, load, on_stack, store
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, flat, fresh
-from wirelap.projection.backends.cpu.simd import filled, merge, where, zeros_of
+from wirelap.projection.backends.cpu.loads import item, load, on_stack, prefetch, size_of, store
+from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, View, flat, fresh
+from wirelap.projection.backends.cpu.simd import Lanes, filled, merge, where, zeros_of
 from wirelap.projection.plan import Plan
 
 STREAMS = 8  # rows that are read side by side
+PLACES = 2 * STREAMS  # those, and the ones to prefetch
 CHUNK = 2048  # columns, whose totals stay in the L1 cache from one such batch to the next
+AHEAD = 4096  # bytes to prefetch
 FEW = 16  # cells for each row
-LONG = 256  # columns, from which memory serves rows in any order as fast as in a stream
+# The columns from which a row of any number of cells gains. A scatter reads them out of order.
+LONG = {"gather": 32, "scatter": 256}
 
 
-class Lists(NamedTuple):
-    """Row r of the result is made of the rows `sources[starts[r]:starts[r + 1]]`."""
-
-    starts: Array
-    sources: Array
-    cells: Array  # the cell of each of those
-
-
-def _to_cells(plan: Plan) -> Lists:
-    numbers = np.arange(plan.cells + 1, dtype=np.int32)
-    return Lists(numbers, plan.index[0].numpy().astype(np.int32), numbers)
+def suits(plan: Plan, x: Tensor, mask: Tensor | None, operation: str) -> bool:
+    """Whether these are the faster loops for a frame, or for values."""
+    if plan.planes > 1 or mask is not None or x.shape[2] < 8 or x.stride(2) != 1:
+        return False
+    return plan.cells <= FEW * plan.size or x.shape[2] >= LONG[operation]
 
 
-def _to_rows(plan: Plan) -> Lists:
-    rows = plan.index[0].numpy()
-    cells = rows.argsort(kind="stable").astype(np.int32)
-    starts = np.pad(np.bincount(rows, minlength=plan.size).cumsum(), (1, 0))
-    return Lists(starts.astype(np.int32), cells, cells)
+def _lanes(x: Tensor) -> int:
+    return 16 if x.shape[2] >= 16 else 8
+
+
+def _factors(weights: Tensor | None) -> Array | None:
+    return None if weights is None else weights[0].detach().contiguous().numpy()
+
+
+@helper
+def _weighted(weights: Array | None, cell: int, x: Lanes) -> Lanes:
+    return x if weights is None else x * filled(x, item(weights, cell))
+
+
+@helper
+def _fetch(array: Array, at: int, lanes: int) -> None:
+    for line in range(0, lanes, 64 // size_of(array)):
+        prefetch(array, at + line)
 
 
 @cache
-def _kernel(lanes: int, adds: bool, numbered: bool, weighted: bool, real: Any) -> Any:
+def _gatherer(lanes: int) -> Any:
+    def gather_rows(task: Any, rows: Array, frame: View, out: Array, weights: Any) -> None:
+        x = Flat(*frame)
+        (before, cell), last = divmod(task[0], len(rows)), x.after - lanes
+        for target in range(task[0] * x.after, task[1] * x.after, x.after):
+            source = before * x.before_stride + item(rows, cell) * x.stride
+            for i in range(0, x.after, lanes):
+                _fetch(out, target + i + AHEAD // size_of(out), lanes)
+                value = load(x.array, source + min(i, last), lanes)
+                store(out, target + min(i, last), _weighted(weights, cell, value))
+            before, cell = (before, cell + 1) if cell + 1 < len(rows) else (before + 1, 0)
+
+    return kernel(gather_rows, lanes)
+
+
+def gather(plan: Plan, frame: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out, view = fresh(frame, plan.cells, dtype)
+    tasks = threads.ranges(len(frame) * plan.cells, threads.threads_for(2 * out.numel()))
+    arguments = plan.index[0].numpy(), flat(frame), view[0], _factors(weights)
+    threads.run(_gatherer(_lanes(frame)), tasks, *arguments)
+    return out
+
+
+@cache
+def _scatterer(lanes: int, adds: bool, numbered: bool, real: Any) -> Any:
     kind, nothing = (real, 0) if adds else (KEYS[real], int(np.iinfo(KEYS[real]).min))
 
-    def rowwise(task: Any, lists: Any, views: Any, weights: Any, sign: float, empty: float) -> None:
-        (starts, sources, cells), x, out = lists, Flat(*views[0]), Flat(*views[1])
+    def scatter_rows(
+        task: Any, lists: Any, values: View, outs: Any, weights: Any, how: Any
+    ) -> None:
+        (starts, cells), x, (sign, empty) = lists, Flat(*values), how
         totals, winners = on_stack(kind, CHUNK), on_stack(np.int32, CHUNK)
+        places, ahead = on_stack(np.int64, PLACES), AHEAD // size_of(x.array) // x.after + STREAMS
+        blank, nobody = (
+            filled(zeros_of(kind, lanes), nothing),
+            filled(zeros_of(np.int32, lanes), -1),
+        )
         before, row = divmod(task[0], len(starts) - 1)
-        blank = filled(zeros_of(kind, lanes), empty if adds else nothing)
         for target in range(task[0] * x.after, task[1] * x.after, x.after):
-            start, stop = item(starts, row), item(starts, row + 1)
+            start, stop, base = item(starts, row), item(starts, row + 1), before * x.before_stride
             for first in range(0, x.after, CHUNK):
                 for batch in range(start, max(stop, start + 1), STREAMS):
+                    count = min(STREAMS, stop - batch)
+                    for n in range(count):
+                        later = item(cells, min(batch + n + ahead, len(cells) - 1))
+                        places[n] = base + item(cells, batch + n) * x.stride
+                        places[STREAMS + n] = base + later * x.stride
                     for i in range(0, min(CHUNK, x.after - first), lanes):
-                        at = min(first + i, x.after - lanes)  # The last overlaps the one before.
-                        total, won = blank, filled(zeros_of(np.int32, lanes), -1)
+                        at, total, won = min(first + i, x.after - lanes), blank, nobody
                         if batch > start:
                             total, won = load(totals, i, lanes), load(winners, i, lanes)
-                        for n in range(batch, min(batch + STREAMS, stop)):
-                            place = before * x.before_stride + item(sources, n) * x.stride
-                            value = load(x.array, place + at, lanes)
-                            if weighted:
-                                value = value * filled(value, item(weights, item(cells, n)))
+                        for n in range(count):
+                            _fetch(x.array, item(places, STREAMS + n) + at, lanes)
+                            cell, value = (
+                                item(cells, batch + n),
+                                load(x.array, item(places, n) + at, lanes),
+                            )
+                            value = _weighted(weights, cell, value)
                             new = value if adds else key(value, sign)
-                            if numbered:
-                                won = where(new > total, filled(won, item(cells, n)), won)
+                            won = where(new > total, filled(won, cell), won)
                             total = merge(total, new)
                         if batch + STREAMS < stop:
                             store(totals, i, total)
                             if numbered:
                                 store(winners, i, won)
-                            continue
-                        store(
-                            out.array, target + at, total if adds else number_of(total, sign, empty)
-                        )
-                        if numbered:
-                            store(views[2][0], target + at, won)
+                        else:
+                            store(
+                                outs[0],
+                                target + at,
+                                total if adds else number_of(total, sign, empty),
+                            )
+                            if numbered:
+                                store(outs[1], target + at, won)
             before, row = (before, row + 1) if row + 2 < len(starts) else (before + 1, 0)
 
-    return kernel(rowwise, lanes, adds, numbered, weighted, real)
+    return kernel(scatter_rows, lanes, adds, numbered, real)
 
 
-def suits(plan: Plan, x: Tensor, mask: Tensor | None) -> bool:
-    """Whether this is the faster loop for a frame, or for values."""
-    after = x.shape[2]
-    if plan.planes > 1 or mask is not None or after < 8 or x.stride(2) != 1:
-        return False
-    return plan.cells <= FEW * plan.size or after >= LONG
+def _by_row(plan: Plan) -> tuple[Array, Array]:
+    """Where each row's cells start in the second array, which lists them in order."""
+    rows = plan.index[0].numpy()
+    starts = np.pad(np.bincount(rows, minlength=plan.size).cumsum(), (1, 0))
+    return starts, rows.argsort(kind="stable").astype(np.int32)
 
 
-def _run(
-    lists: Lists, x: Tensor, weights: Any, dtype: Any, sign: float, empty: float, winners: bool
+def scatter(
+    plan: Plan, values: Tensor, weights: Any, dtypes: list[torch.dtype], sign: float, empty: float
 ) -> list[Tensor]:
-    (before, _, after), rows = x.shape, len(lists.starts) - 1
-    outs, views = zip(
-        *(fresh(x, rows, t) for t in (dtype, torch.int32)[: 1 + winners]), strict=True
-    )
+    """A second type asks for the winners. `sign` and `empty` are as in `totals.merged`."""
+    (starts, cells), rows = plan.derived(_by_row), plan.size
+    outs, views = zip(*(fresh(values, rows, dtype) for dtype in dtypes), strict=True)
+
+    def row_at(done: int) -> int:
+        before, done = divmod(done, rows + plan.cells)
+        return before * rows + bisect_left(range(rows), done, key=lambda row: row + starts[row])
+
     # Threads get equal shares of the rows that are read and written.
-    work = rows + len(lists.sources)
-    parts = threads.ranges(before * work, threads.threads_for(8 * before * work * after))
-    cuts = [a // work * rows + _row_at(lists.starts, a % work) for a, _ in parts[1:]]
-    tasks = list(zip([0, *cuts], [*cuts, before * rows], strict=True))
-    real = NUMPY[accumulator(x.dtype)]
-    function = _kernel(16 if after >= 16 else 8, sign == 0, winners, weights is not None, real)
-    factors = None if weights is None else weights[0].detach().contiguous().numpy()
-    threads.run(function, tasks, lists[:], (flat(x), *views), factors, sign, float(empty))
+    work = len(values) * (rows + plan.cells)
+    parts = threads.ranges(work, threads.threads_for(2 * work * values.shape[2]))
+    cuts = [0, *(row_at(start) for start, _ in parts[1:]), len(values) * rows]
+    function = _scatterer(
+        _lanes(values), sign == 0, len(outs) > 1, NUMPY[accumulator(values.dtype)]
+    )
+    arguments = flat(values), tuple(view[0] for view in views), _factors(weights)
+    threads.run(function, list(pairwise(cuts)), (starts, cells), *arguments, (sign, float(empty)))
     return list(outs)
-
-
-def _row_at(starts: Array, work: int) -> int:
-    return bisect_left(range(len(starts)), work, key=lambda row: row + int(starts[row]))
-
-
-def gather(plan: Plan, frame: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return _run(plan.derived(_to_cells), frame, weights, dtype, 0.0, -0.0, False)[0]
-
-
-def scatter(plan: Plan, values: Tensor, *rest: Any) -> list[Tensor]:
-    """`rest` is the weights, the result's type, `totals.merged`'s sign, `empty` and `winners`."""
-    return _run(plan.derived(_to_rows), values, *rest)

@@ -17,14 +17,15 @@ from wirelap.projection.backends.cpu.cells import blocks, rowwise
 from wirelap.projection.backends.cpu.cells.blocks import BUFFER, Block, Operands, read, wanted
 from wirelap.projection.backends.cpu.cells.gather import unrolled
 from wirelap.projection.backends.cpu.cells.sweep import sweep
-from wirelap.projection.backends.cpu.cells.tasks import split_cells
+from wirelap.projection.backends.cpu.cells.tasks import MANY, split_cells
 from wirelap.projection.backends.cpu.cells.totals import KEYS, add, key, merged, opened, release
 from wirelap.projection.backends.cpu.loads import load, on_stack, store
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned, flat
 from wirelap.projection.backends.cpu.simd import Lanes, filled, masked, zeros_of
-from wirelap.projection.plan import Plan
+from wirelap.projection.plan import Plan, planned
 
 _SIGNS = {"sum": 0.0, "amax": 1.0, "amin": -1.0}
+COPIES = 4
 
 
 @helper
@@ -90,14 +91,40 @@ def scatter(
     dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     wide, sign = accumulator(values.dtype), _SIGNS[reduce]
-    if rowwise.suits(plan, values, mask):
-        return rowwise.scatter(plan, values, weights, dtype or wide, sign, empty, winners)
-    real, split = NUMPY[wide], split_cells(plan, values)
+    if rowwise.suits(plan, values, mask, "scatter"):
+        dtypes = [dtype or wide, torch.int32][: 1 + winners]
+        return rowwise.scatter(plan, values, weights, dtypes, sign, empty)
+    if not sign and values.numel() <= 4 * plan.cells and (spread := plan.derived(_spread)):
+        (copies,) = _swept(spread, values, weights, mask, sign, empty, False)
+        return [copies.unflatten(1, (COPIES, -1)).sum(1).to(dtype or wide)]
+    out, *won = _swept(plan, values, weights, mask, sign, empty, winners)
+    return [out.to(dtype) if dtype else out, *won]
+
+
+def _spread(plan: Plan) -> Plan | None:
+    """If many cells share one row, a plan in which cells take turns among copies of the frame.
+
+    With few columns, each addition to that row would wait for the last, and take twice as long.
+    """
+    index = plan.index.numpy()
+    sample = index[:, :: plan.cells // 4096 | 1]
+    if (
+        plan.cells < max(MANY, 64 * plan.size)
+        or 8 * np.bincount(sample.ravel()).max() < sample.size
+    ):
+        return None
+    turns = plan.size * (np.arange(plan.cells, dtype=np.int32) % COPIES)
+    return planned(torch.from_numpy(index + turns), COPIES * plan.size)
+
+
+def _swept(
+    plan: Plan, values: Tensor, weights: Any, mask: Any, sign: float, empty: float, winners: bool
+) -> list[Tensor]:
+    real, split = NUMPY[accumulator(values.dtype)], split_cells(plan, values)
     totals = aligned(split.totals, KEYS[real] if sign else real)
     entries = aligned(split.totals, np.int32) if winners else None
     options = unrolled(plan), sign == 0, winners, real, weights is None
     factors = None if weights is None else flat(weights[..., None])
     io = Operands(x=values, mask=mask)
     sweep(_scatter, options, plan, split, io, None, factors, totals, entries, sign)
-    out, *won = merged(values, plan.size, split, totals, entries, sign, empty)
-    return [out.to(dtype) if dtype else out, *won]
+    return merged(values, plan.size, split, totals, entries, sign, empty)

@@ -136,7 +136,13 @@ def test_find_gives_each_pair_s_index_or_minus_one(toy, device):
     table[active.batch + 1, active.tick + 1, active.cell + 1] = torch.arange(len(active)).to(device)
     batch, tick, cell = np.ogrid[-1:3, -1:4, -1 : len(toy) + 1]
     assert torch.equal(active.find(cell, tick, batch), table)
-    assert active[:0].find([0, 1], 0, 0).tolist() == [-1, -1]
+    order = torch.randperm(len(active)).to(device)
+    assert torch.equal(
+        active.find(active.cell[order], active.tick[order], active.batch[order]), order
+    )
+    assert active[:0].find([0, 1], 0, 0).tolist() == [-1, -1] and active.find([], 0, 0).shape == (
+        0,
+    )
     for arguments, cause in [
         ((0, 0), "needs `batch`"),
         ((0.5, 0, 0), "cell must be integers"),

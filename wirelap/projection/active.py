@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from wirelap.errors import InputError, naming
 from wirelap.memory import check_memory
@@ -134,15 +133,19 @@ class ActiveCells:
         given = {"batch": 0 if batch is None else batch, "tick": tick, "cell": cell}
         parts = [as_integers(name, part).to(self.cell) for name, part in given.items()]
         try:
-            b, t, c = torch.broadcast_tensors(*parts)
-        except RuntimeError as error:
+            np.broadcast_shapes(*(part.shape for part in parts))
+        except ValueError as error:
             raise InputError(f"batch, tick and cell differ in shape: {error}") from None
-        ticks, cells = self._ticks, self._plan.cells
-        keys = (self.batch * ticks + self.tick) * cells + self.cell
-        wanted = ((b * ticks + t) * cells + c).contiguous()
-        at = torch.searchsorted(keys, wanted)
-        inside = (b >= 0) & (b < batches) & (t >= 0) & (t < ticks) & (c >= 0) & (c < cells)
-        return torch.where(inside & (pad(keys, (0, 1), value=-1)[at] == wanted), at, -1)
+        # Whatever is out of range goes to a spare tick or cell, in which no pair lies.
+        ticks, cells = self._ticks + 1, self._plan.cells + 1
+        b, t, c = (
+            x.clamp(-1, n) for x, n in zip(parts, (batches, ticks - 1, cells - 1), strict=True)
+        )
+        wanted = c.add(t.add(b, alpha=ticks), alpha=cells)
+        keys = self.cell.add(self.tick, alpha=cells)
+        if batches > 1:
+            keys.add_(self.batch, alpha=ticks * cells)
+        return backend_for(keys.device).search(keys, wanted.flatten()).view(wanted.shape)
 
     def neighbors(self, wires: int = 1, ticks: int = 1) -> Tensor:
         """(2, E) int64, sorted: the edges between pairs of one batch and face whose ticks and three

@@ -107,6 +107,9 @@ class Backend(Protocol):
     def active(self, plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
         """List in order the int64 (`b * after + a`, cell) pairs whose three rows are all hit."""
 
+    def search(self, keys: Tensor, wanted: Tensor) -> Tensor:
+        """The place of each wanted int64 among the ascending keys, or -1. Either may be empty."""
+
     def near(
         self, edges: Tensor, parents: Tensor, values: Tensor, reach: int, loops: bool, admit: Admit
     ) -> Tensor:

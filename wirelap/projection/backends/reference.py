@@ -229,6 +229,12 @@ def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
     return column, torch.cat([pairs[:, 0] + start for start, pairs in found])[order]
 
 
+def search(keys: Tensor, wanted: Tensor) -> Tensor:
+    at = torch.searchsorted(keys, wanted)
+    found = torch.nn.functional.pad(keys, (0, 1))[at] == wanted
+    return torch.where(found & (at < len(keys)), at, -1)
+
+
 def near(
     edges: Tensor, parents: Tensor, values: Tensor, reach: int, loops: bool, admit: Admit
 ) -> Tensor:

@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 from wirelap.projection.plan import Plan
 from wirelap.projection.torch_private import mapped
 
-PIECE = 128  # runs
+PIECE = 128  # runs, at most
 BLOCK = 16  # pieces
 
 
@@ -40,7 +40,8 @@ def pieces_of(plan: Plan) -> Pieces:
     assert LONGEST == 4  # as in `_table`
     starts, pairs, _ = runs_of(plan)
     lengths = np.diff(starts)
-    piece = int(np.clip(lengths.max(initial=0), 1, PIECE))
+    # A piece's result costs about as much as four runs, and padding as much as runs do.
+    piece = min(range(PIECE, 0, -8), key=lambda n: (-(-lengths // n)).sum() * (n + 4))
     each = -(-lengths // piece)
     inner = isqrt(each.sum() // BLOCK) + 1  # blocks in the inner loop
     owners = np.full((each.sum() // (inner * BLOCK) + 1) * inner * BLOCK, plan.size)
@@ -63,7 +64,7 @@ def coincidence(
     """`mp2` and `mp3` of a (before, rows, after) frame of floats or bool."""
     hits, x = frame.dtype == torch.bool, frame.transpose(0, 1).flatten(1)
     # `type_as` also takes the device, which a saved file then reads from its input.
-    runs, owners, counts = (part.type_as(x[:0].detach().int()) for part in pieces)
+    runs, owners, counts = (part.type_as(x[:0].detach().to(part.dtype)) for part in pieces)
     if hits:
         mp2 = _reduced(x.float(), runs, owners, "unsigned")[0] > 0
         mp2, mp3 = mp2 & ~x if exclusive else mp2, mp2 & x
@@ -146,7 +147,8 @@ def _hidden_nans(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
 
 def _repeating(runs: Tensor) -> Tensor:
     """With a piece's first run in place of its padding, which changes no extreme."""
-    return torch.where(runs < 0, runs[..., :1].clamp_min(0), runs)
+    # `where` takes ten times as long.
+    return torch.addcmul(runs, runs.clamp_max(0), -1 - runs[..., :1].clamp_min(0))
 
 
 def _to_rows(found: Tensor, owners: Tensor, x: Tensor, how: str) -> Tensor:
@@ -180,16 +182,29 @@ def _inner_loop(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
     if not is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
             return mapped(partial(_block, how=how), runs, kept, table).flatten(0, 1)
-    # With few columns several blocks fit in the cache, and the loop itself is the cost.
-    groups = runs.transpose(0, 1).split(max(1, 128 // max(1, kept.shape[1])), 1)
-    return torch.cat([_block(group.flatten(1, 2), kept, table, how) for group in groups])
+    # As many pieces at a time as fit in the cache.
+    count = (1 << 19) // (runs.shape[-1] * max(1, kept.shape[1]))
+    groups = runs.transpose(0, 1).flatten(1, 2).split(count, 1)
+    abreast = 8 if kept.shape[1] < 32 and runs.shape[-1] % 8 == 0 else 1
+    return torch.cat([_block(group, kept, table, how, abreast) for group in groups])
 
 
-def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str) -> Tensor:
+def _along_pieces(x: Tensor, reduce: str, abreast: int) -> Tensor:
+    """Reduce (pieces, runs, columns). torch is slow unless it has a few dozen columns, so that
+    many runs are first taken `abreast`."""
+    if abreast > 1:
+        x = x.unflatten(1, [x.shape[1] // abreast, abreast])
+    for _ in range(x.ndim - 2):
+        x = x.sum(1) if reduce == "sum" else x.amin(1) if reduce == "amin" else x.amax(1)
+    return x
+
+
+def _block(runs: Tensor, kept: Tensor, table: Tensor, how: str, abreast: int = 1) -> Tensor:
     # With few columns, `gather` takes half the time of `index_select`.
     index = runs.long().reshape(2, -1, 1).expand(-1, -1, kept.shape[1])
     a, b = kept.gather(0, index[0]), table.gather(0, index[1])
     joined: Tensor = (a.add_(b) if how == "max-plus" else a.mul_(b)).unflatten(0, runs.shape[1:])
+    found = _along_pieces(joined, how, abreast)
     if how == "signed":
-        return torch.cat([joined.amax(1), -joined.amin(1)], 1)
-    return joined.sum(1) if how == "sum" else joined.amax(1)
+        return torch.cat([found, -_along_pieces(joined, "amin", abreast)], 1)
+    return found

@@ -3,7 +3,7 @@
     cells/         gather, scatter and softmax, which stream cell tensors
     coincidence/   the coincidence, which walks runs of cells
     route.py       the gradient of an amax, to its winners
-    active.py      the list of pairs whose three rows are hit
+    active.py      the list of pairs whose three rows are hit, and searches of it
     neighbors.py   the edges between those pairs
     solving.py     the Imager's iterations
     codegen.py     the arithmetic of a fused `cellwise` function; `random_bits.py` draws its dropout
@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import Tensor
 
-from wirelap.projection.backends.cpu.active import active
+from wirelap.projection.backends.cpu.active import active, search
 from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, gather
 from wirelap.projection.backends.cpu.cells.scatter import scatter
 from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments, softmax_gradient

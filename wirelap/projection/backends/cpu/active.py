@@ -16,6 +16,8 @@ from wirelap.projection.backends.cpu.memory import Array, packed
 from wirelap.projection.backends.cpu.simd import bits_set, lowest_bit
 from wirelap.projection.plan import Plan
 
+NEAR = 32  # keys after the latest one found, among which the next is sought first
+
 
 def _changes(plan: Plan) -> Array:
     """The cells at which the U row changes, with the first cell and the end."""
@@ -85,3 +87,24 @@ def active(plan: Plan, hits: Tensor, admit: Admit) -> tuple[Tensor, Tensor]:
     columns, cells = np.empty(total, np.int64), np.empty(total, np.int64)
     threads.run(_find_pairs, shares, *inputs, (columns, cells))
     return torch.from_numpy(columns), torch.from_numpy(cells)
+
+
+@kernel
+def _search(own: tuple[int, int], keys: Array, wanted: Array, out: Array) -> None:
+    at = 0
+    for i in range(*own):
+        key, count = item(wanted, i), min(NEAR, len(keys) - at)
+        if not item(keys, at) <= key <= item(keys, at + count - 1):
+            at, count = 0, len(keys)
+        while count > 1:
+            half = count // 2
+            at, count = at + half * (item(keys, at + half) <= key), count - half
+        out[i] = at if item(keys, at) == key else -1
+
+
+def search(keys: Tensor, wanted: Tensor) -> Tensor:
+    """Pairs are mostly sought in their own order, for which this is several times as fast as torch."""
+    out = torch.full_like(wanted, -1)
+    parts = threads.ranges(len(wanted) if len(keys) else 0, threads.threads_for(32 * len(wanted)))
+    threads.run(_search, parts or [(0, 0)], keys.numpy(), wanted.numpy(), out.numpy())
+    return out

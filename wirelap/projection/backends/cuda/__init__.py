@@ -25,7 +25,7 @@ from wirelap.projection.backends.cuda.codegen import run_steps
 from wirelap.projection.backends.cuda.coincidence.extremes import pair_extremes
 from wirelap.projection.backends.cuda.coincidence.sums import pair
 from wirelap.projection.backends.cuda.random_bits import random_bits
-from wirelap.projection.backends.reference import near  # which is sorted searches, as torch has
+from wirelap.projection.backends.reference import near, search  # sorted searches, as torch has
 
 # `cellwise` composes the first of these shortcuts in blocks, and `ops` the others.
 project_steps = mp2_and_mp3 = coincidence_gradient = None

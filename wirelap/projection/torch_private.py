@@ -23,6 +23,7 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch.utils import hooks as torch_hooks
 
 
 def has(library: object, names: str, cost: str) -> bool:
@@ -54,7 +55,7 @@ CAN_TAPE = _CAN_TELL and has(
     "_C._TorchDispatchModeKey.PROXY _C._TorchDispatchModeKey.FUNCTIONAL Tensor._version "
     "Tensor._backward_hooks ops.aten.add.Tensor._schema ops.aten.add.Tensor._overloadname "
     "_C._autograd._get_sequence_nr autograd.graph.Node._sequence_nr "
-    "autograd.Function._backward_cls._forward_cls",
+    "autograd.Function._backward_cls._forward_cls utils.hooks.RemovableHandle.next_id",
     "cellwise is slower, and holds the tensors of all the cells at once",
 )
 _CAN_MAP = has(torch, "_higher_order_ops.map", "torch.export unrolls its loops, which is slow")
@@ -150,15 +151,21 @@ def nodes_made() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
-def custom(node: Any) -> bool:
-    """Whether an autograd node belongs to a Function that is neither torch's own nor ours."""
-    function = getattr(node, "_forward_cls", None)
-    return not function.__module__.startswith("wirelap.") if function else "CppNode" in node.name()
+def hooks_made() -> int:
+    """A count of the hooks that any thread has registered from Python."""
+    return torch_hooks.RemovableHandle.next_id
 
 
-def older(node: Any, since: int) -> bool:
-    """Whether an autograd node was made before `nodes_made` gave `since`."""
-    return bool(node._sequence_nr() < since)
+def author(node: Any) -> str:
+    """The package whose Function an autograd node belongs to; "" for an operator of torch's."""
+    if function := getattr(node, "_forward_cls", None):
+        return str(function.__module__.partition(".")[0])
+    return "C++" if "CppNode" in node.name() else ""
+
+
+def number_of(node: Any) -> int:
+    """What `nodes_made` gave just before an autograd node was made."""
+    return int(node._sequence_nr())
 
 
 def version(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import wirelap as wl
@@ -418,6 +418,78 @@ def test_a_translation_is_reused_only_for_the_same_operations(monkeypatch):
     ]:
         assert compare(lambda u, v, w: (u * gain + shift) * scale, doubles(23, 5))  # noqa: B023
         assert len(made) == count
+
+
+@on_both
+def test_backward_is_taped_once_and_its_constants_follow_the_parameters(monkeypatch):
+    gain = doubles().requires_grad_()
+
+    def fn(u, v, w):
+        return (u / gain).tanh() * v * gain.exp().sqrt()
+
+    for _ in range(2):
+        assert compare(fn, doubles(23, 1), [gain])
+        gain.data += 0.25
+        monkeypatch.setattr(fusing, "_with_backward", None)
+
+
+def test_a_backward_of_torchs_that_branches_on_a_parameter():
+    gains = doubles(2).requires_grad_()
+    for value in (2.0, 0.0):  # With a 0 among the factors, torch does not divide by them.
+        gains.data[0] = value
+        assert compare(lambda u, v, w: u * v * gains.prod(0), doubles(23, 5), [gains])
+
+
+def hooked(x, step):
+    if step:
+        x.register_hook(lambda grad: grad * (1 + step / 1000))
+    return x
+
+
+def hooked_at_its_node(x, step):
+    if step:
+        x.grad_fn.register_prehook(lambda grads: (grads[0] * (1 + step / 1000),))
+    return x
+
+
+def unpacked(x, step):
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.clone, lambda y: y * (1 + step / 1000)):
+        return x.sin()
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, step):
+        ctx.step = step
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * -ctx.step if ctx.step else grad, None
+
+
+def detached_in_turn(x, step):
+    pairs = [(y, y.detach()) for y in (2 * x, 3 * x)]
+    return pairs[0][step % 2] + pairs[1][1 - step % 2]
+
+
+@pytest.mark.parametrize(
+    "change", [hooked, hooked_at_its_node, unpacked, Reversal.apply, detached_in_turn]
+)
+def test_a_backward_that_changes_while_forward_does_not(change):
+    def fn(u, v, w):
+        return change(u * v, step) + w
+
+    for step in range(3):  # noqa: B007
+        assert compare(fn, doubles(23, 5))
+
+
+def test_parameters_that_are_frozen_in_turn():
+    gains = [doubles(), doubles()]
+    for step in range(3):
+        for number, gain in enumerate(gains):
+            gain.requires_grad_(number == step % 2)
+        assert compare(lambda u, v, w: u + gains[0] + v * w - gains[1], doubles(23, 5), gains)
 
 
 def test_new_running_statistics_are_used_with_the_same_translation(monkeypatch):

@@ -6,6 +6,7 @@ That work is always the same: gather the three planes, call a function, and scat
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +55,16 @@ def irregular(like: Tensor, start: float = 0) -> Tensor:
     return places.fmod_(4093).add_(start / 3 + 1).square_().sin_().to(like.dtype).view(like.shape)
 
 
+def _shares(shape: tuple[int, ...], dtype: Any, device: Any) -> tuple[Tensor, Tensor]:
+    """How far each made-up value lies from the greatest towards the least, and the rest of 1."""
+    reach = (torch.arange(shape[2], device=device)[:, None] * 0.618 + 0.05) % 1
+    shares = irregular(torch.empty(shape, dtype=dtype, device=device)).abs() * reach.to(dtype)
+    return shares, 1 - shares
+
+
+_kept_shares = lru_cache(maxsize=8)(_shares)
+
+
 @dataclass
 class Job:
     fn: Callable[..., Values]
@@ -100,14 +111,20 @@ class Job:
         Made-up cells are each unlike the others, and stay within the range of each of the frame's
         ticks. The frame's own cells show less, since most of them are zero.
         """
-        frame, numbers = self.frame.detach(), torch.arange(cells, device=self.frame.device)
-        spread = numbers * self.entries.cells // cells
+        frame = self.frame.detach()
+        if not self.made_up or self.features is not None:
+            spread = torch.arange(cells, device=frame.device) * self.entries.cells // cells
         if self.made_up:
-            low, high = (x.nan_to_num(0, 0, 0) for x in (frame.amin(1, True), frame.amax(1, True)))
-            low, high = low * (low != high), high + ((low == 0) & (high == 0))
-            reach = (numbers[:, None] * 0.618 + 0.05) % 1
-            shares = irregular(high.expand(3, -1, cells, -1)).abs() * reach
-            planes = high * (1 - shares) + low * shares
+            ends = torch.stack([frame.amin(1, True), frame.amax(1, True)]).nan_to_num_(0, 0, 0)
+            low, high = ends.unbind()
+            low, high = low * (low != high), high + ~ends.any(0)
+            make = (
+                _kept_shares
+                if cells == 2 and frame.is_cpu and torch_private.plain([frame])
+                else _shares
+            )
+            shares, rest = make((3, len(frame), cells, frame.shape[2]), frame.dtype, frame.device)
+            planes = (high * rest).addcmul(low, shares)
         else:
             planes = frame[:, self.entries.rows.int()[:, spread]].transpose(0, 1).contiguous()
         found = [self.layout.unfold(plane).clone() for plane in planes.to(self.dtype)]

@@ -98,7 +98,7 @@ class Recording:
         ]
         self._starts = [get_gradient_edge(x) if x.requires_grad else None for x in entered]
         self.tape, self._saved = Tape(entered, dealer=dealer), _Saved()
-        since = torch_private.nodes_made()
+        since, hooks = torch_private.nodes_made(), torch_private.hooks_made()
         with self._saving(), self.tape.rolling():
             # With a view, even a result that is a parameter has a node inside the graph.
             values = tree_map_only(Tensor, lambda x: x.view_as(x), fn(*entered))
@@ -106,6 +106,7 @@ class Recording:
         self._ends = [get_gradient_edge(x) if x.requires_grad else None for x in results]
         self.values = tree_map_only(Tensor, Tensor.detach, values)
         self.places = self.tape.places(results), self.tape.places(self._saved.tensors)
+        self.hooked = torch_private.hooks_made() != hooks  # whether `fn` may have registered one
         self._find_parameters(since)
         if not self.tape.complete and self.differentiable:
             raise Unrepeatable("it uses a special kind of tensor or operator")
@@ -130,24 +131,30 @@ class Recording:
         self._exits: dict[Any, list[tuple[int, Tensor]]] = {}
         self.nodes: list[Any] = [end.node for end in self._ends if end]
         seen = {None, *self.nodes, *(start.node for start in self._starts if start)}
+        links: list[tuple[Any, int]] = [(x.node, 0) if x else (None, 0) for x in self._ends]
         for node in self.nodes:
+            links += node.next_functions
             for position, (earlier, output) in enumerate(node.next_functions):
                 tensor = computed.get((earlier, output), getattr(earlier, "variable", None))
                 if tensor is not None:
                     self._edges[tensor] = GradientEdge(earlier, output)
                     self._exits.setdefault(node, []).append((position, tensor))
                 elif earlier not in seen:
-                    if torch_private.older(earlier, since):
+                    if torch_private.number_of(earlier) < since:
                         raise Unrepeatable("it uses a tensor without calling an operator on it")
                     seen.add(earlier)
                     self.nodes.append(earlier)
         self.parameters = list(self._edges)
+        # The graph, with a name for each node that is the same in another call.
+        names: dict[Any, Any] = {x.node: f"argument {i}" for i, x in enumerate(self._starts) if x}
+        names |= {x.node: f"parameter {i}" for i, x in enumerate(self._edges.values())}
+        names |= {x: (type(x), torch_private.number_of(x) - since) for x in self.nodes}
+        self._graph = tuple([(names.get(node), output) for node, output in links])
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for two recordings only if either's graph can serve the other's tensors."""
-        kinds = tuple(type(node) for node in self.nodes)
-        return self.tape.key, self.places, self._saved.overwritten, kinds
+        return self.tape.key, self.places, self._saved.overwritten, self._graph
 
     @property
     def saved(self) -> list[Tensor]:

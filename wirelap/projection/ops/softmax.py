@@ -18,7 +18,7 @@ from wirelap.projection.plan import Entries, entries_of
 def _moments(entries: Entries, logits: Tensor, mask: Tensor | None, both: bool) -> list[Tensor]:
     """Each row's greatest logit, S and perhaps W. An empty row's S is 1, so that it may divide."""
     peak, total, *weighted = operators.moments(entries, logits, mask, both)
-    # S is often exactly 1, and where torch differentiates, 2.14 passes no gradient at a clamp's bound.
+    # S is often exactly 1, and torch 2.14's own derivative of a clamp is 0 at the bound.
     total = total.masked_fill(total < 1, 1) if entries.portable else total.clamp_min(1)
     return [peak, total, *weighted]
 

@@ -26,11 +26,11 @@ from wirelap.projection.backends.cpu.cells.gather import combine_gradient, dot, 
 from wirelap.projection.backends.cpu.cells.scatter import scatter
 from wirelap.projection.backends.cpu.cells.softmax import exponentials, moments, softmax_gradient
 from wirelap.projection.backends.cpu.codegen import run_steps
-from wirelap.projection.backends.cpu.fused import project_steps
 from wirelap.projection.backends.cpu.coincidence.extremes import extreme_values, fill_extremes
 from wirelap.projection.backends.cpu.coincidence.max_plus import fill_noting, sum_gradient
 from wirelap.projection.backends.cpu.coincidence.sums import fill_sums, pair
 from wirelap.projection.backends.cpu.coincidence.winners import product_gradient, winning_rows
+from wirelap.projection.backends.cpu.fused import project_steps
 from wirelap.projection.backends.cpu.memory import fresh
 from wirelap.projection.backends.cpu.neighbors import near
 from wirelap.projection.backends.cpu.random_bits import random_bits

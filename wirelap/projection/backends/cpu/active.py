@@ -103,7 +103,7 @@ def _search(own: tuple[int, int], keys: Array, wanted: Array, out: Array) -> Non
 
 
 def search(keys: Tensor, wanted: Tensor) -> Tensor:
-    """Pairs are mostly sought in their own order, for which this is several times as fast as torch."""
+    """Pairs are mostly sought in their own order, where this beats torch several times over."""
     out = torch.full_like(wanted, -1)
     parts = threads.ranges(len(wanted) if len(keys) else 0, threads.threads_for(32 * len(wanted)))
     threads.run(_search, parts or [(0, 0)], keys.numpy(), wanted.numpy(), out.numpy())

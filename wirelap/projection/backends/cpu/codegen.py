@@ -183,8 +183,8 @@ def _emitter(code: Code, inputs: int) -> Any:
 
 
 @lru_cache(maxsize=64)
-def _kernel(code: Code, inputs: int, real: Any) -> Any:
-    steps, count = _emitter(code, inputs), len(code.summed) * LANES
+def _kernel(code: Code, inputs: int, dtype: Any) -> Any:
+    steps, count, real = _emitter(code, inputs), len(code.summed) * LANES, dtype.type
 
     @transient
     def run_steps(rows: Array, constants: Array, totals: Array, own: Any) -> None:
@@ -202,7 +202,7 @@ def _kernel(code: Code, inputs: int, real: Any) -> Any:
 
 def _run_groups(code: Code, constants: Array, rows: list[Array], groups: int) -> Array:
     """Run whole groups of lanes, on input rows and then output rows. Return each lane's sums."""
-    function = _kernel(code, len(rows) - len(code.stored), constants.dtype.type)
+    function = _kernel(code, len(rows) - len(code.stored), constants.dtype)
     addresses = np.array([row.ctypes.data for row in rows], np.int64)
     parts = threads.ranges(groups, threads.threads_for(groups * LANES * len(code.steps)))
     totals = np.zeros((len(parts), len(code.summed) * LANES))

@@ -11,6 +11,7 @@ spare totals for it, which are merged in order, so a result repeats to the bit.
 """
 
 from functools import lru_cache, reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from wirelap.projection.backends.compiling import register_bytes, transient
 from wirelap.projection.backends.cpu import simd, threads
 from wirelap.projection.backends.cpu.codegen import FLUSH, element, emit, pointers
 from wirelap.projection.backends.cpu.loads import on_stack
-from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
+from wirelap.projection.backends.cpu.memory import Array, aligned
 from wirelap.projection.backends.cpu.random_bits import mix
 from wirelap.projection.backends.cpu.simd import operation, splat
 from wirelap.projection.backends.steps import Code, Link, Wiring, Word
@@ -176,8 +177,9 @@ def _emitter(code: Code, wiring: Wiring, frames: int, width: int, lanes: int) ->
 
 
 @lru_cache(maxsize=64)
-def _kernel(code: Code, wiring: Wiring, frames: int, width: int, lanes: int, real: Any) -> Any:
-    groups, count = _emitter(code, wiring, frames, width, lanes), len(code.summed) * lanes
+def _kernel(code: Code, wiring: Wiring, frames: int, width: int, lanes: int, dtype: Any) -> Any:
+    groups = _emitter(code, wiring, frames, width, lanes)
+    real, count = dtype.type, len(code.summed) * lanes
 
     @transient
     def project(task: Any, arrays: Any, sizes: Any) -> None:
@@ -219,27 +221,25 @@ def _listed(plan: Plan, cells: int, apart: int) -> Array:
     return index
 
 
-def _room(like: Tensor, *shape: int) -> Tensor:
-    return torch.from_numpy(aligned(int(np.prod(shape)), NUMPY[like.dtype]).reshape(shape))
-
-
-def _tiled(frames: list[Tensor], width: int) -> Tensor:
+def _tiled(frames: list[Array], width: int) -> Array:
     """(tiles, rows and a spare one, frames, width), with 0 in what is spare."""
-    _, before, size, after = frames[0].shape
-    (whole, rest), counts = divmod(before * after, width), [len(x) for x in frames]
-    tiles = _room(frames[0], whole + bool(rest), size + 1, sum(counts), width)
+    before, size, after = frames[0].shape
+    whole, rest = divmod(before * after, width)
+    shape = whole + bool(rest), size + 1, len(frames), width
+    tiles = aligned(prod(shape), frames[0].dtype).reshape(shape)
     tiles[:, size] = tiles[whole:] = 0
-    for x, own in zip(frames, tiles[:, :size].split(counts, 2), strict=True):
-        x = x.permute(2, 0, 1, 3).flatten(2)
-        own[:whole] = x[..., : whole * width].unflatten(2, (whole, width)).permute(2, 0, 1, 3)
-        own[whole:, ..., :rest] = x[..., whole * width :]
+    for i, frame in enumerate(frames):
+        x = frame.swapaxes(0, 1).reshape(size, -1)
+        tiles[:whole, :size, i] = x[:, : whole * width].reshape(size, whole, width).swapaxes(0, 1)
+        tiles[whole:, :size, i, :rest] = x[:, whole * width :]
     return tiles
 
 
-def _merge(total: Tensor, later: Tensor, how: str) -> None:
+def _merge(total: Any, later: Any, how: str) -> None:
     if how == "sum":
         total += later
     else:
+        total, later = torch.from_numpy(total), torch.from_numpy(later)
         (old, won), new = total.chunk(2, 1), later.chunk(2, 1)[0]
         wins = beats(new, old, how) | (bits_of(won) < 0)
         total.copy_(torch.where(wins.repeat(1, 2, 1), later, total))
@@ -260,23 +260,27 @@ def project_steps(
     width = min(widths, key=lambda n: -(-columns // n) * (MOVE + len(code.steps) * n / lanes))
     cells = lanes // width  # of a group. A tie goes to the first, so amax keeps them in order.
     apart = plan.cells // cells if wiring.reduce == "sum" and cells > 1 else 0
-    tiles, index = _tiled(frames, width), plan.derived(_listed, cells, apart)
+    tiles, index = (
+        _tiled([x for each in frames for x in each.numpy(force=True)], width),
+        plan.derived(_listed, cells, apart),
+    )
     each = len(index) // cells
     groups, work = len(tiles) * each, len(code.steps) + MOVE * cells
     parts = threads.ranges(groups, threads.threads_for(groups * work))
 
     written = _written(wiring)
-    totals = _room(constants, len(tiles) + len(parts) - 1, size + 1, written, width)
-    totals.fill_(NEUTRAL[wiring.reduce])
+    shape = len(tiles) + len(parts) - 1, size + 1, written, width
+    totals = aligned(prod(shape), tiles.dtype).reshape(shape)
+    totals.fill(NEUTRAL[wiring.reduce])
     if wiring.reduce != "sum":
-        bits_of(totals)[:, :, written // 2 :] = -1
-    numbers = constants.new_zeros(len(own), len(index))
-    for out, values in zip(numbers.numpy(), own, strict=True):
-        _list(out, values.to(numbers.dtype).numpy(force=True), cells, apart)
+        totals.view(f"i{totals.itemsize}")[:, :, written // 2 :] = -1
+    numbers = np.zeros((len(own), len(index)), tiles.dtype)
+    for out, values in zip(numbers, own, strict=True):
+        _list(out, values.to(constants.dtype).numpy(force=True), cells, apart)
     kept = np.zeros((len(parts), 2, 2, len(code.summed) * lanes))
 
-    function = _kernel(code, wiring, tiles.shape[2], width, lanes, NUMPY[constants.dtype])
-    arrays = index, *(x.numpy() for x in (tiles, totals, numbers, constants)), kept
+    function = _kernel(code, wiring, tiles.shape[2], width, lanes, tiles.dtype)
+    arrays = index, tiles, totals, numbers, constants.numpy(), kept
     sizes = each, apart, len(index), after, 0 if seed is None else int(seed)
     most = ROUND // work + 1
     for done in range(0, -(-groups // len(parts)), most):
@@ -286,9 +290,13 @@ def project_steps(
     for spare, (start, _) in enumerate(parts[1:], len(tiles)):
         if start % each:
             _merge(totals[start // each], totals[spare], wiring.reduce)
-    result = totals[: len(tiles), :size].permute(2, 1, 0, 3).flatten(2)[..., :columns]
+    result = (
+        totals[: len(tiles), :size].transpose(2, 1, 0, 3).reshape(written, size, len(tiles) * width)
+    )
     by_lane = kept.reshape(len(parts), 2, 2, len(code.summed), cells, width)
     by_lane[:, 1, ..., (columns - 1) % width + 1 :] = 0
     by_lane[:, :, 1, :, (plan.cells - 1) % cells + 1 :] = 0
     summed = torch.from_numpy(kept.sum((0, 1, 2)).reshape(-1, lanes).sum(1))
-    return result.unflatten(2, (before, after)).transpose(1, 2), summed
+    return torch.from_numpy(
+        result[..., :columns].reshape(written, size, before, after).swapaxes(1, 2)
+    ), summed

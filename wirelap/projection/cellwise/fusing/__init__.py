@@ -26,7 +26,7 @@ from wirelap.projection.cellwise.fusing.kernel import Fused
 from wirelap.projection.cellwise.fusing.translate import Probe, Translation, translated
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
-from wirelap.projection.cellwise.tape import Place, once, rerun, tensors_at
+from wirelap.projection.cellwise.tape import Place, once, places_in, rerun, tensors_at
 
 # The devices on which a kernel is checked at every call. On others the check would be a wait.
 CHECKED_ALWAYS = ("cpu",)
@@ -56,6 +56,18 @@ def _with_backward(recording: Recording) -> Probe:
     )
 
 
+def _follows_from_forward(probe: Probe, recording: Recording) -> bool:
+    """Whether backward read only its seeds and what autograd had saved, and asked for no value."""
+    calls = recording.tape.calls[probe.forward_end : probe.backward_end]
+    known = {x.storage for x in places_in((probe.seeds, recording.places[1]))}
+    for call in calls:
+        read, made = ({x.storage for x in places_in(part)} for part in (call[1:3], call.result))
+        if not (made and read <= known):
+            return False
+        known |= made
+    return True
+
+
 def _joined(constants: Sequence[Tensor | float], like: Tensor) -> Tensor:
     """All the constants in one tensor. Numbers are filled in, since a copy would wait for a GPU."""
     parts = [
@@ -69,7 +81,8 @@ def _joined(constants: Sequence[Tensor | float], like: Tensor) -> Tensor:
 
 def _kernel(recording: Recording, probe: Probe, found: Translation, like: Tensor) -> Fused:
     memory = found.literals | recording.tape.memory
-    rerun(found.prelude, [], memory)
+    if found.prelude:
+        rerun(found.prelude, [], memory)
     constants: list[Any] = [
         tensors_at(x, memory) if type(x) is Place else x for x in found.constants
     ]
@@ -90,22 +103,24 @@ def _close(ours: list[Tensor], theirs: list[Tensor], share: float) -> bool:
     return bool((near | (a == b) | (a != a) & (b != b)).all())
 
 
-def _check(fused: Fused, recording: Recording, probe: Probe, examples: list[Tensor]) -> None:
-    """Require that the kernels give what torch did. A tape misses what is done through pointers."""
-    results, seeds, gradients = tensors_at(probe[2:5], recording.tape.memory)
-    arguments = *map(fused.source.arranged, examples[:3]), *examples[3:]
-    values = fused.again(0, False, *arguments, words=fused.masks.of_torch(recording.tape))
+def _check(fused: Fused, recording: Recording, examples: list[Tensor], probe: Probe | None) -> None:
+    """Require that the kernels give what torch did. A tape misses what is done through pointers.
+
+    Without a probe, only forward is compared.
+    """
+    tape = recording.tape
+    theirs = [x for x in torch_private.tree_leaves(recording.values) if x is not None]
+    with torch.set_grad_enabled(probe is not None and torch.is_grad_enabled()):
+        arguments = *map(fused.source.arranged, examples[:3]), *examples[3:]
+        values = fused.again(0, False, *arguments, words=fused.masks.of_torch(tape))
     ours = [x for x in torch_private.tree_leaves(values) if x is not None]
-    sources: list[Any] = [*examples, *map(fused.parameters.get, recording.parameters)]
-    pairs = [
-        (x, gradient)
-        for x, gradient in zip(sources, gradients, strict=True)
-        if gradient is not None
-    ]
-    if pairs:
-        ours += torch.autograd.grad(ours, [x for x, _ in pairs], seeds)
-    narrow = any(x.itemsize == 2 for x in recording.tape.types)
-    theirs = [*results, *(gradient for _, gradient in pairs)]
+    if probe is not None and any(probe.gradients):
+        seeds, gradients = tensors_at((probe.seeds, probe.gradients), tape.memory)
+        sources = [*examples, *map(fused.parameters.get, recording.parameters)]
+        wanted: list[Any] = [x for x, place in zip(sources, probe.gradients, strict=True) if place]
+        ours += torch.autograd.grad(ours, wanted, seeds)
+        theirs += [x for x in gradients if x is not None]
+    narrow = any(x.itemsize == 2 for x in tape.types)
     require(_close(ours, theirs, 0.1 if narrow else 0.01), "it does more than its operators show")
 
 
@@ -114,17 +129,35 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
 
     `identity` tells one function from another that has the same operators.
     """
-    device = examples[0].device.type
+    device, tape = examples[0].device.type, recording.tape
+    authors = set(map(torch_private.author, recording.nodes)) - {""}
+    # Where only torch's own code runs in backward, the same forward has the same backward. To tape
+    # and check that again would be a third of a small training step.
+    key = (
+        identity,
+        dim,
+        recording.key,
+        planes_given(recording.values),
+        tape.places(recording.parameters),
+    )
+    settled: list[Any] = [] if authors or recording.hooked else once(key, list)
     with torch.autocast(device, enabled=False):
-        probe, tape = _with_backward(recording), recording.tape
+        if settled:
+            fused = _kernel(recording, settled[0][0], settled[0][1], examples[0])
+            if device in CHECKED_ALWAYS:
+                _check(fused, recording, examples, None)
+            return fused
+        probe = _with_backward(recording)
         with torch.no_grad(), torch.device("cpu"):
             found = once((dim, probe, tape.key), lambda: translated(tape, probe, dim))
         fused = _kernel(recording, probe, found, examples[0])
-        check = partial(_check, fused, recording, probe, examples)
+        check = partial(_check, fused, recording, examples, probe)
         if device in CHECKED_ALWAYS:
             check()
-            return fused
-        # Such a backward may work through pointers, and one check misses that if it gives 0 today.
-        require(not any(map(torch_private.custom, recording.nodes)), "it has a custom Function")
-        once((identity, fused.forward, fused.backward), check)
+        else:
+            # Such a backward may work through pointers, which one check misses if it gives 0 today.
+            require(authors <= {"wirelap"}, "it has a custom Function")
+            once((identity, fused.forward, fused.backward), check)
+    if _follows_from_forward(probe, recording):
+        settled.append((probe, found))
     return fused

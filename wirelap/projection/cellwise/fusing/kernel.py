@@ -110,7 +110,7 @@ class Fused:
 
     def to_parameters(self, summed: Tensor) -> list[Tensor]:
         """Each parameter's gradient, from the sums of the backward kernel."""
-        sums = summed.split([parameter.numel() for parameter in self.parameters])
+        sums = summed.split_with_sizes([parameter.numel() for parameter in self.parameters])
         return [x.view_as(p).to(p) for x, p in zip(sums, self.parameters, strict=True)]
 
     def _spread(self, features: Tensor) -> Tensor:
@@ -140,6 +140,9 @@ class Fused:
             words = self.masks.filled(self.seed, range(start, start + arguments[0].shape[2]), real)
         if self.masks.words:
             rows.append(words.flatten(1).to(rows[0]))
-        out = _Run.apply(self, hollow, *rows, *self.parameters.values()).to(self.dtype)
+        if torch.is_grad_enabled():
+            out = _Run.apply(self, hollow, *rows, *self.parameters.values()).to(self.dtype)
+        else:
+            out = self.run(self.forward, *rows)[0].to(self.dtype)
         parts = [out] if self.given is None else out.split(self.result.features)
         return as_returned([self.result.tensor(part) for part in parts], self.given)

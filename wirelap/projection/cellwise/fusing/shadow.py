@@ -30,7 +30,7 @@ class Shadow:
     def __init__(self, tape: Tape, program: Program) -> None:
         self.tape, self.program = tape, program
         self.masks: Masks | None = None  # while the function may draw: not in its backward
-        # The calls, within torch's decompositions, that compute constants from other constants.
+        # The calls, in backward and in torch's decompositions, that make constants from constants.
         self.prelude: list[Call] = []
         # For each storage, its type, and a (2, length) tensor of steps and tags.
         self._storages: dict[int, tuple[torch.dtype, Tensor]] = {}
@@ -89,7 +89,7 @@ class Shadow:
                 view[1] = self._view(inputs[0])[1]
         elif name in FILLS or symbolic_input:
             self._store(name, call.result, self._evaluate(name, call))
-        elif decomposed:
+        elif decomposed or self.masks is None:
             self.prelude.append(call)
 
     def _dropout(self, name: str, call: Call) -> Any:

@@ -41,7 +41,7 @@ class Probe(NamedTuple):
 class Translation(NamedTuple):
     make: Callable[..., Fused]  # takes the constants, as one tensor, and the parameters
     constants: list[Place | float]
-    prelude: list[Call]  # computes those of the constants that are not on the probe's tape
+    prelude: list[Call]  # computes those of the constants that are not on the function's own tape
     literals: Memory  # the tensors that the prelude starts from, besides the probe's
 
 

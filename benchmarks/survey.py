@@ -1,7 +1,8 @@
 """Time a seeded sample of shapes that nobody tuned for: `python -m benchmarks.survey --help`.
 
 The peers are those of `benchmarks.projection`, with `torch.compile` only for `cellwise`. A case
-that misses is run again at the end, ours and its peers alike, and each keeps its best time.
+that misses is run again at the end and for longer, ours and its peers alike, and each keeps its
+best time.
 """
 
 import argparse
@@ -168,7 +169,7 @@ def draw_on_index(name, device):
     return job, dim, ticks, words
 
 
-def case(seed, number, device, every, with_peers):
+def case(seed, number, device, every, with_peers, again=False):
     """Each case has a seed of its own, so that it can be run alone."""
     random.seed(f"{seed} {number}")
     torch.manual_seed(random.getrandbits(32))
@@ -181,7 +182,7 @@ def case(seed, number, device, every, with_peers):
     limit = job.limit(rates(device, threads))
     torch.set_num_threads(threads)
     gc.collect()
-    budget = 0.1 if device == "cpu" else 0.02
+    budget = (0.1 if device == "cpu" else 0.02) * (5 if again else 1)
     with torch.set_grad_enabled(name.endswith("backward")):
         timings = projection.compare(job, device, with_peers, budget, tolerance=0.02)
     return {**row, "limit": limit, **timings}
@@ -219,7 +220,7 @@ def main():
     numbers = args.only or range(args.cases)
     for _ in range(1 + RETRIES):
         for number in numbers:
-            row = case(args.seed, number, args.device, every, not args.alone)
+            row = case(args.seed, number, args.device, every, not args.alone, number in rows)
             rows[number] = row = best_of(rows[number], row) if number in rows else row
             print(number, report.line(row), *row["dropped"].items(), flush=True)
             results["rows"] = list(rows.values())

@@ -434,10 +434,13 @@ def test_backward_is_taped_once_and_its_constants_follow_the_parameters(monkeypa
 
 
 def test_a_backward_of_torchs_that_branches_on_a_parameter():
+    def fn(u, v, w):
+        return u * v * gains.prod(0)
+
     gains = doubles(2).requires_grad_()
-    for value in (2.0, 0.0):  # With a 0 among the factors, torch does not divide by them.
-        gains.data[0] = value
-        assert compare(lambda u, v, w: u * v * gains.prod(0), doubles(23, 5), [gains])
+    assert compare(fn, doubles(23, 5), [gains])
+    gains.data[0] = 0  # With a 0 among the factors, torch does not divide by them.
+    assert left_to_torch("cumprod", fn, doubles(23, 5), [gains])
 
 
 def hooked(x, step):

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import Backend, accumulator, backend_for, reference
+from wirelap.projection.nested import tree_map
 from wirelap.projection.plan import Entries, Plan, cut, entries_of, plan_of
-from wirelap.projection.torch_private import plain, tracked, tree_map
+from wirelap.projection.torch_private import plain, tracked
 
 _library = torch.library.Library("wirelap", "DEF")
 

@@ -63,26 +63,6 @@ _CAN_MAP = has(torch, "_higher_order_ops.map", "torch.export unrolls its loops, 
 _ORDINARY = Tensor, torch.nn.Parameter
 
 
-def tree_leaves(tree: Any) -> list[Any]:
-    """The items of nested lists, tuples and dicts."""
-    if not isinstance(tree, list | tuple | dict):
-        return [tree]
-    branches = tree.values() if isinstance(tree, dict) else tree
-    return [leaf for branch in branches for leaf in tree_leaves(branch)]
-
-
-def tree_map(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply a function to the corresponding items of nested lists and tuples."""
-    if not isinstance(trees[0], list | tuple):
-        return function(*trees)
-    items = [tree_map(function, *branches) for branches in zip(*trees, strict=True)]
-    return items if isinstance(trees[0], list) else tuple(items)
-
-
-def tree_map_only(kind: type, function: Callable[..., Any], tree: Any) -> Any:
-    return tree_map(lambda item: function(item) if isinstance(item, kind) else item, tree)
-
-
 def mapped(function: Callable[..., Tensor], tensor: Tensor, *shared: Tensor) -> Tensor:
     """`map` over a tensor's first axis, as a loop that `torch.export` keeps a loop."""
     if not _CAN_MAP:

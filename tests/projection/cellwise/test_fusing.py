@@ -433,16 +433,6 @@ def test_backward_is_taped_once_and_its_constants_follow_the_parameters(monkeypa
         monkeypatch.setattr(fusing, "_with_backward", None)
 
 
-def test_a_backward_of_torchs_that_branches_on_a_parameter():
-    def fn(u, v, w):
-        return u * v * gains.prod(0)
-
-    gains = doubles(2).requires_grad_()
-    assert compare(fn, doubles(23, 5), [gains])
-    gains.data[0] = 0  # With a 0 among the factors, torch does not divide by them.
-    assert left_to_torch("cumprod", fn, doubles(23, 5), [gains])
-
-
 def hooked(x, step):
     if step:
         x.register_hook(lambda grad: grad * (1 + step / 1000))

@@ -60,3 +60,9 @@ class Wiring(NamedTuple):
     inputs: tuple[tuple[Link, ...] | int | Word, ...]
     outputs: tuple[tuple[Link, ...], ...]  # where each stored result goes, by ascending plane
     reduce: str  # "sum", "amax" or "amin"
+
+    @property
+    def written(self) -> int:
+        """The frames of results. For amax and amin, each has a second for its winners."""
+        frames = max((link.frame + 1 for links in self.outputs for link in links), default=0)
+        return frames if self.reduce == "sum" else 2 * frames

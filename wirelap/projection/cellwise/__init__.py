@@ -3,9 +3,9 @@
 The result is `scatter(fn(*gather(frame)))`, but no tensor of all the cells is ever made: the cells
 are taken in blocks (`blocks.py`, `job.py`). That is right only if `fn` treats each cell on its own,
 which `independence.py` tests. Backward computes each block again (`replay.py`), from a record of
-what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled into (`fusing/`).
-`draws.py` deals out its random numbers. `eager.py` chooses between those, and `traced.py`
-serves torch's compilers and transforms.
+what `fn` did (`tape.py`, `recording.py`) or from a kernel that it was compiled into (`fusing/`). A
+CPU needs no blocks for such a kernel (`whole.py`). `draws.py` deals out its random numbers.
+`eager.py` chooses between those, and `traced.py` serves torch's compilers and transforms.
 """
 
 from collections.abc import Callable

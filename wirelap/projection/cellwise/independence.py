@@ -16,7 +16,8 @@ from wirelap.errors import InputError
 from wirelap.projection import torch_private
 from wirelap.projection.cellwise.job import Job, irregular
 from wirelap.projection.cellwise.tape import Tape, by_name, places_in
-from wirelap.projection.torch_private import signature, tree_leaves, tree_map_only
+from wirelap.projection.nested import tree_leaves, tree_map_only
+from wirelap.projection.torch_private import signature
 
 _CELLS, _SUBSETS = 67, ([2, 3], [40, 11, 25])
 

@@ -24,7 +24,8 @@ from wirelap.projection.arguments import Values
 from wirelap.projection.cellwise.draws import Draw, Draws
 from wirelap.projection.cellwise.job import Job
 from wirelap.projection.cellwise.tape import Memory, Tape, rerun, tensors_at
-from wirelap.projection.torch_private import tree_leaves, tree_map_only, version
+from wirelap.projection.nested import tree_leaves, tree_map_only
+from wirelap.projection.torch_private import version
 
 _ESCAPED = (
     "a tensor that fn has kept from inside cellwise has no gradient; return it as a further "

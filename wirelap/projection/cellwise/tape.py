@@ -20,13 +20,8 @@ from torch import Tensor, UntypedStorage
 from wirelap.errors import InputError
 from wirelap.projection.backends.steps import Unfusable, require
 from wirelap.projection.cellwise.draws import Draw, Draws
-from wirelap.projection.torch_private import (
-    OperatorMode,
-    compiler_loaded,
-    ordinary,
-    signature,
-    tree_leaves,
-)
+from wirelap.projection.nested import tree_leaves
+from wirelap.projection.torch_private import OperatorMode, compiler_loaded, ordinary, signature
 
 # Taping sets flags of torch's that all threads share.
 _ONE_AT_A_TIME = RLock()

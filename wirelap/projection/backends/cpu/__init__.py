@@ -7,7 +7,7 @@
     neighbors.py   the edges between those pairs
     solving.py     the Imager's iterations
     codegen.py     the arithmetic of a fused `cellwise` function; `random_bits.py` draws its dropout
-    fused.py       that arithmetic in one loop with its gather and scatter
+    fused.py       that arithmetic in one loop with its gather and scatter (`fused_loop.py`)
 
 They are made from `simd.py` and `loads.py` (vectors), `tiles.py` and `memory.py` (tensors as
 kernels see them) and `threads.py`. Start with docs/kernels.md, which defines the words.

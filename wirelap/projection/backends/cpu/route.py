@@ -19,7 +19,7 @@ def _add(own: tuple[int, int], out: Any, values: Any, targets: Any, sizes: Any) 
         for row in range(before * rows, (before + 1) * rows):
             for column in range(low, high):
                 target = item(targets, row * after + column)
-                if target >= 0:
+                if 0 <= target < size:
                     at = (before * size + target) * after + column
                     store(out, at, load(out, at, 1) + load(values, row * after + column, 1))
 

@@ -27,6 +27,7 @@ from wirelap.projection.cellwise.fusing.translate import Probe, Translation, tra
 from wirelap.projection.cellwise.job import irregular
 from wirelap.projection.cellwise.recording import Recording, planes_given
 from wirelap.projection.cellwise.tape import Place, once, places_in, rerun, tensors_at
+from wirelap.projection.nested import tree_leaves
 
 # The devices on which a kernel is checked at every call. On others the check would be a wait.
 CHECKED_ALWAYS = ("cpu",)
@@ -109,11 +110,11 @@ def _check(fused: Fused, recording: Recording, examples: list[Tensor], probe: Pr
     Without a probe, only forward is compared.
     """
     tape = recording.tape
-    theirs = [x for x in torch_private.tree_leaves(recording.values) if x is not None]
+    theirs = [x for x in tree_leaves(recording.values) if x is not None]
     with torch.set_grad_enabled(probe is not None and torch.is_grad_enabled()):
         arguments = *map(fused.source.arranged, examples[:3]), *examples[3:]
         values = fused.again(0, False, *arguments, words=fused.masks.of_torch(tape))
-    ours = [x for x in torch_private.tree_leaves(values) if x is not None]
+    ours = [x for x in tree_leaves(values) if x is not None]
     if probe is not None and any(probe.gradients):
         seeds, gradients = tensors_at((probe.seeds, probe.gradients), tape.memory)
         sources = [*examples, *map(fused.parameters.get, recording.parameters)]

@@ -19,7 +19,8 @@ from wirelap.projection.cellwise.fusing.program import LONGEST, UNSET, ZERO, Pro
 from wirelap.projection.cellwise.fusing.rules import COMPARISONS, FILLS, MOVES, RULES
 from wirelap.projection.cellwise.fusing.symbols import Symbols, apply, is_sum, symbolic
 from wirelap.projection.cellwise.tape import Call, Place, Tape, by_name, each_place, places_in
-from wirelap.projection.torch_private import decomposition, signature, tree_leaves, tree_map_only
+from wirelap.projection.nested import tree_leaves, tree_map_only
+from wirelap.projection.torch_private import decomposition, signature
 
 _ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 

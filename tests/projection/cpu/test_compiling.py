@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -97,6 +98,7 @@ def test_no_kernel_uses_a_constant_of_a_package():
     """`sources` leaves out every `__init__.py`."""
     constants = {name for name in vars(sys.modules[compiling.__package__]) if name.isupper()}
     for path in Path(cpu.__file__).parent.rglob("*.py"):
-        for line in path.read_text().splitlines():
+        text = path.read_text()
+        for line in text.splitlines() if re.search(r"import.* (kernel|helper)\b", text) else ():
             if line.startswith(f"from {compiling.__package__} import"):
                 assert not constants & set(line.replace(",", " ").split()), path

@@ -129,6 +129,19 @@ def test_indices_may_have_any_integer_type(toy, kind):
     assert active.find(active.cell[0], every[active.tick[0]], every[0]) == 0
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_find_can_be_traced_and_mapped(toy):
+    active = some_pairs(toy, "cpu", 1)
+    first, later = (
+        [x[n : n + 4] for x in (active.cell, active.tick, active.batch)] for n in (0, 4)
+    )
+    for find in (
+        torch.jit.trace(lambda *x: active.find(*x), tuple(first)),
+        torch.vmap(active.find),
+    ):
+        assert find(*later).tolist() == [4, 5, 6, 7]
+
+
 @on_backends
 def test_find_gives_each_pair_s_index_or_minus_one(toy, device):
     active = some_pairs(toy, device, 1)

@@ -18,10 +18,11 @@ from torch import Tensor
 from wirelap.errors import InputError, naming
 from wirelap.memory import check_memory
 from wirelap.projection import arguments
-from wirelap.projection.backends import backend_for
+from wirelap.projection.backends import backend_for, reference
 from wirelap.projection.index import PersistentIndex
 from wirelap.projection.inputs import Array, Arrays, as_integers, tensors
 from wirelap.projection.plan import LIMIT, Plan
+from wirelap.projection.torch_private import plain
 
 # The most memory that a pair takes while it is found, listed and its three entries are planned.
 BYTES_A_PAIR = 128
@@ -133,8 +134,8 @@ class ActiveCells:
         given = {"batch": 0 if batch is None else batch, "tick": tick, "cell": cell}
         parts = [as_integers(name, part).to(self.cell) for name, part in given.items()]
         try:
-            np.broadcast_shapes(*(part.shape for part in parts))
-        except ValueError as error:
+            torch.broadcast_tensors(*parts)
+        except RuntimeError as error:
             raise InputError(f"batch, tick and cell differ in shape: {error}") from None
         # Whatever is out of range goes to a spare tick or cell, in which no pair lies.
         ticks, cells = self._ticks + 1, self._plan.cells + 1
@@ -145,7 +146,8 @@ class ActiveCells:
         keys = self.cell.add(self.tick, alpha=cells)
         if batches > 1:
             keys.add_(self.batch, alpha=ticks * cells)
-        return backend_for(keys.device).search(keys, wanted.flatten()).view(wanted.shape)
+        backend = backend_for(keys.device) if plain((keys, wanted)) else reference
+        return backend.search(keys, wanted.flatten()).view(wanted.shape)
 
     def neighbors(self, wires: int = 1, ticks: int = 1) -> Tensor:
         """(2, E) int64, sorted: the edges between pairs of one batch and face whose ticks and three

@@ -55,7 +55,8 @@ CAN_TAPE = _CAN_TELL and has(
     "_C._TorchDispatchModeKey.PROXY _C._TorchDispatchModeKey.FUNCTIONAL Tensor._version "
     "Tensor._backward_hooks ops.aten.add.Tensor._schema ops.aten.add.Tensor._overloadname "
     "_C._autograd._get_sequence_nr autograd.graph.Node._sequence_nr "
-    "autograd.Function._backward_cls._forward_cls utils.hooks.RemovableHandle.next_id",
+    "autograd.Function._backward_cls._forward_cls utils.hooks.RemovableHandle.next_id "
+    "_C._autograd._top_saved_tensors_default_hooks",
     "cellwise is slower, and holds the tensors of all the cells at once",
 )
 _CAN_MAP = has(torch, "_higher_order_ops.map", "torch.export unrolls its loops, which is slow")
@@ -134,6 +135,12 @@ def nodes_made() -> int:
 def hooks_made() -> int:
     """A count of the hooks that any thread has registered from Python."""
     return torch_hooks.RemovableHandle.next_id
+
+
+def unpacker() -> object:
+    """The function that will unpack what autograd saves now; or None."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[1]
 
 
 def author(node: Any) -> str:

@@ -446,8 +446,9 @@ def hooked_at_its_node(x, step):
 
 
 def unpacked(x, step):
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.clone, lambda y: y * (1 + step / 1000)):
-        return x.sin()
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda y: y * (1 + step / 1000)):
+        y = x * SCALE.detach()
+    return y + x * SCALE.detach()
 
 
 class Reversal(torch.autograd.Function):

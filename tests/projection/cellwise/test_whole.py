@@ -82,3 +82,13 @@ def test_parameters_alone_and_more_rows_than_16_bits_number():
     torch.testing.assert_close(
         [out, *torch.autograd.grad(out.sum(), gain)], [2 * plain, plain.sum()]
     )
+
+
+@pytest.mark.parametrize("shape", [(23, 40), (2, 23, 16)])
+def test_the_result_and_the_gradient_are_contiguous_and_a_step_has_a_gradient_of_0(shape):
+    proj, gain = wl.Projector.from_cells_chans(INDEX, 23), torch.ones((), requires_grad=True)
+    x = torch.rand(shape, requires_grad=True)
+    for fn, flat in ((torch.addcmul, False), (lambda u, v, w: (u > v) * gain, True)):
+        y = proj.cellwise(fn, x)
+        (gradient,) = torch.autograd.grad(y.sum(), x)
+        assert y.is_contiguous() and gradient.is_contiguous() and gradient.any() != flat

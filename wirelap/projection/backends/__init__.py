@@ -124,7 +124,8 @@ class Backend(Protocol):
 
     # A shortcut does in one pass what `ops` otherwise composes of several primitives.
 
-    # Whether `gather` takes 16-bit frames too, and `scatter` a last argument: its result's type.
+    # Whether `gather` takes 16-bit frames too, and `scatter` one more argument: a 16-bit type,
+    # to which it rounds its result. Only `operators` passes them, and never through torch's dispatcher.
     NARROW: bool
 
     @property

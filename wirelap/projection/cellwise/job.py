@@ -112,8 +112,10 @@ class Job:
         ticks. The frame's own cells show less, since most of them are zero.
         """
         frame = self.frame.detach()
-        if not self.made_up or self.features is not None:
-            spread = torch.arange(cells, device=frame.device) * self.entries.cells // cells
+
+        def spread() -> Tensor:
+            return torch.arange(cells, device=frame.device) * self.entries.cells // cells
+
         if self.made_up:
             ends = torch.stack([frame.amin(1, True), frame.amax(1, True)]).nan_to_num_(0, 0, 0)
             low, high = ends.unbind()
@@ -126,10 +128,10 @@ class Job:
             shares, rest = make((3, len(frame), cells, frame.shape[2]), frame.dtype, frame.device)
             planes = (high * rest).addcmul(low, shares)
         else:
-            planes = frame[:, self.entries.rows.int()[:, spread]].transpose(0, 1).contiguous()
+            planes = frame[:, self.entries.rows.int()[:, spread()]].transpose(0, 1).contiguous()
         found = [self.layout.unfold(plane).clone() for plane in planes.to(self.dtype)]
         if self.features is not None:
-            found.append(self.features.detach()[spread])
+            found.append(self.features.detach()[spread()])
         if torch_private.transformed():
             return found
         return [x.requires_grad_(want) for x, want in zip(found, self.wanted, strict=True)]

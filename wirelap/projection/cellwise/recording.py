@@ -107,7 +107,8 @@ class Recording:
         self._ends = [get_gradient_edge(x) if x.requires_grad else None for x in results]
         self.values = tree_map_only(Tensor, Tensor.detach, values)
         self.places = self.tape.places(results), self.tape.places(self._saved.tensors)
-        self.hooked = torch_private.hooks_made() != hooks  # whether `fn` may have registered one
+        # Whether `fn` may have a hook that runs in backward.
+        self.hooked = torch_private.hooks_made() != hooks or len(self.tape.unpackers) > 1
         self._find_parameters(since)
         if not self.tape.complete and self.differentiable:
             raise Unrepeatable("it uses a special kind of tensor or operator")

@@ -21,7 +21,13 @@ from wirelap.errors import InputError
 from wirelap.projection.backends.steps import Unfusable, require
 from wirelap.projection.cellwise.draws import Draw, Draws
 from wirelap.projection.nested import tree_leaves
-from wirelap.projection.torch_private import OperatorMode, compiler_loaded, ordinary, signature
+from wirelap.projection.torch_private import (
+    OperatorMode,
+    compiler_loaded,
+    ordinary,
+    signature,
+    unpacker,
+)
 
 # Taping sets flags of torch's that all threads share.
 _ONE_AT_A_TIME = RLock()
@@ -125,6 +131,7 @@ class Tape(OperatorMode):
         self.outside: dict[Tensor, None] = {}  # tensors from outside that want a gradient
         self.complete = True  # False once it has met what has no `Place`, such as a sparse tensor
         self.types: set[torch.dtype] = set()  # of all its tensors
+        self.unpackers: set[int] = set()  # the hooks for saved tensors that were in force, by id
         self._numbers: dict[UntypedStorage, int] = {}
         self._views: set[Tensor] = set()  # made on the tape, of memory from outside
         self._scalars: list[str] = []
@@ -237,6 +244,7 @@ class Tape(OperatorMode):
         computes = bool(written) or len(self._numbers) > known
         self.calls.append(Call(op, given, named, made, computes, torch.is_grad_enabled()))
 
+        self.unpackers.add(id(unpacker()))
         self.own.update(range(known, len(self._numbers)))
         if op.namespace != "aten":
             self.foreign.update(number for _, number in inputs + outputs)

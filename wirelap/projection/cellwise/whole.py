@@ -76,6 +76,8 @@ def _layout(fused: "Fused") -> Layout:
 
 
 def _backward(fused: "Fused", job: Job, winners: Tensor | None, grad: Tensor) -> list[Any]:
+    """The result's gradient comes along the links of forward's scatter, and the frame's goes along
+    those of its gather."""
     frames = [grad] if winners is None else [grad, winners.view(grad.dtype)]
     seeds = _scatters(job, fused, fused.source.features, winners is not None)
     each = fused.source.features
@@ -83,7 +85,8 @@ def _backward(fused: "Fused", job: Job, winners: Tensor | None, grad: Tensor) ->
     arranged = (fused.result.arranged(_layout(fused).unfold(x)) for x in frames)
     wiring = Wiring(tuple(seeds), tuple(outputs), "sum")
     stored, summed = _projected(job, fused, fused.backward, wiring, *arranged)
-    return [job.layout.fold(stored) if outputs else None, None, None, *fused.to_parameters(summed)]
+    to_frame = job.layout.fold(stored).contiguous() if outputs else torch.zeros_like(job.frame)
+    return [to_frame, None, None, *fused.to_parameters(summed)]
 
 
 def run(job: Job, fused: "Fused") -> Outcome:

@@ -33,6 +33,12 @@ from wirelap.projection.nested import tree_leaves
 CHECKED_ALWAYS = ("cpu",)
 
 
+class _Earlier:
+    """What was found about a function's backward, in a call that had the same forward."""
+
+    findings: tuple[Probe, Translation] | None = None
+
+
 def _with_backward(recording: Recording) -> Probe:
     """Differentiate the recorded call, with the tape still rolling."""
     tape, (results, _) = recording.tape, recording.places
@@ -134,17 +140,12 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
     authors = set(map(torch_private.author, recording.nodes)) - {""}
     # Where only torch's own code runs in backward, the same forward has the same backward. To tape
     # and check that again would be a third of a small training step.
-    key = (
-        identity,
-        dim,
-        recording.key,
-        planes_given(recording.values),
-        tape.places(recording.parameters),
-    )
-    settled: list[Any] = [] if authors or recording.hooked else once(key, list)
+    forms = planes_given(recording.values), tape.places(recording.parameters)
+    native = not (authors or recording.hooked)
+    earlier = once((identity, dim, recording.key, forms), _Earlier) if native else _Earlier()
     with torch.autocast(device, enabled=False):
-        if settled:
-            fused = _kernel(recording, settled[0][0], settled[0][1], examples[0])
+        if earlier.findings:
+            fused = _kernel(recording, *earlier.findings, examples[0])
             if device in CHECKED_ALWAYS:
                 _check(fused, recording, examples, None)
             return fused
@@ -160,5 +161,5 @@ def fuse(recording: Recording, examples: list[Tensor], dim: int, identity: objec
             require(authors <= {"wirelap"}, "it has a custom Function")
             once((identity, fused.forward, fused.backward), check)
     if _follows_from_forward(probe, recording):
-        settled.append((probe, found))
+        earlier.findings = probe, found
     return fused

@@ -132,14 +132,10 @@ def test_indices_may_have_any_integer_type(toy, kind):
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 def test_find_can_be_traced_and_mapped(toy):
     active = some_pairs(toy, "cpu", 1)
-    first, later = (
-        [x[n : n + 4] for x in (active.cell, active.tick, active.batch)] for n in (0, 4)
-    )
-    for find in (
-        torch.jit.trace(lambda *x: active.find(*x), tuple(first)),
-        torch.vmap(active.find),
-    ):
-        assert find(*later).tolist() == [4, 5, 6, 7]
+    pairs = torch.stack([active.cell, active.tick, active.batch])
+    traced = torch.jit.trace(lambda *x: active.find(*x), pairs[:, :4].unbind())
+    for find in (traced, torch.vmap(active.find)):
+        assert find(*pairs[:, 4:8]).tolist() == [4, 5, 6, 7]
 
 
 @on_backends

@@ -125,7 +125,7 @@ class Backend(Protocol):
     # A shortcut does in one pass what `ops` otherwise composes of several primitives.
 
     # Whether `gather` takes 16-bit frames too, and `scatter` one more argument: a 16-bit type,
-    # to which it rounds its result. Only `operators` passes them, and never through torch's dispatcher.
+    # to which it rounds its result. `operators` passes them only to a call that nothing traces.
     NARROW: bool
 
     @property

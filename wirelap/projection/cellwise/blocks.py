@@ -9,9 +9,9 @@ from torch import Tensor
 
 from wirelap.projection.plan import Plan, planned
 
-# Fusing costs milliseconds a call, so it is tried only from this many cells, and this many
+# Fusing costs a second of compiling, so it is tried only from this many cells, and this many
 # elements in one plane of all the cells.
-FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**17, "cuda": 2**24}
+FUSE_CELLS, FUSE_ELEMENTS = 1024, {"cpu": 2**13, "cuda": 2**24}
 # The elements from which a job that is not fused is slow enough to warn of.
 WARN_ELEMENTS = 2**21
 

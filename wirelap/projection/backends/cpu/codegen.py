@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from wirelap.projection.backends.compiling import register_bytes, transient
+from wirelap.projection.backends.compiling import cpu_features, register_bytes, transient
 from wirelap.projection.backends.cpu import simd, threads
 from wirelap.projection.backends.cpu.loads import narrowed, on_stack, widened
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, aligned
@@ -30,6 +30,8 @@ LANES = register_bytes() // 4
 FLUSH = 64
 # Pi in three parts. The first two have 33 bits, so their products with up to 20 bits are exact.
 _PI = 3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21
+# And in float32, which serves a processor that multiplies and adds with one rounding.
+_SINGLE_PI = 3.141592502593994, 1.5099578831723193e-07, 1.0780605906948477e-14
 
 
 def _intrinsic(name: str, builder: Any, *operands: Any) -> Any:
@@ -58,21 +60,23 @@ def _field(exponent: bool, builder: Any, x: Any) -> Any:
 
 def _wave(name: str, builder: Any, x: Any) -> Any:
     """sin or cos, as ± sin(r), where r is the distance from x to the nearest zero."""
-    single, doubles = x.type.element == ir.FloatType(), retyped(ir.DoubleType(), x)
+    single = x.type.element == ir.FloatType()
+    narrow = single and "+fma" in cpu_features().split(",")
+    wide, bits, digits = (x.type, 32, 23) if narrow else (retyped(ir.DoubleType(), x), 64, 52)
 
     def fma(a: Any, b: Any, c: Any) -> Any:
         b, c = (constant(a.type, v) if isinstance(v, float) else v for v in (b, c))
-        return STEPS["add"](builder, STEPS["mul"](builder, a, b), c)
+        return _intrinsic("fma" if narrow else "fmuladd", builder, a, b, c)
 
     # Adding `whole` rounds to an integer, whose parity is then the lowest bit.
-    r, half, whole = builder.fpext(x, doubles), 0.5 * (name == "cos"), 1.5 * 2.0**52
-    lifted = builder.fadd(fma(r, 1 / pi, half), constant(doubles, whole))
-    turns = builder.fsub(builder.fsub(lifted, constant(doubles, whole)), constant(doubles, half))
-    for part in _PI:
+    r, half, whole = builder.fpext(x, wide), 0.5 * (name == "cos"), 1.5 * 2.0**digits
+    lifted = builder.fadd(fma(r, 1 / pi, half), constant(wide, whole))
+    turns = builder.fsub(builder.fsub(lifted, constant(wide, whole)), constant(wide, half))
+    for part in _SINGLE_PI if narrow else _PI:
         r = fma(turns, -part, r)
-    words = retyped(ir.IntType(64), x)
-    sign = builder.shl(builder.bitcast(lifted, words), constant(words, 63))
-    r = builder.bitcast(builder.xor(builder.bitcast(r, words), sign), doubles)
+    words = retyped(ir.IntType(bits), x)
+    sign = builder.shl(builder.bitcast(lifted, words), constant(words, bits - 1))
+    r = builder.bitcast(builder.xor(builder.bitcast(r, words), sign), wide)
     r = builder.fptrunc(r, x.type)
 
     square, series = builder.fmul(r, r), constant(x.type, 0.0)

@@ -64,7 +64,8 @@ def _untiled(tiles: Array, before: int, after: int) -> Tensor:
     """The reverse of `_tiled`, as (frames, before, size, after)."""
     count, rows, frames, width = tiles.shape
     x = tiles[:, :-1].transpose(2, 1, 0, 3).reshape(frames, rows - 1, count * width)
-    return torch.from_numpy(x[..., : before * after]).unflatten(2, (before, after)).transpose(1, 2)
+    frame = x[..., : before * after].reshape(frames, rows - 1, before, after)
+    return torch.from_numpy(frame.swapaxes(1, 2))
 
 
 def _blank(shape: tuple[int, ...], like: Array, how: str) -> Array:

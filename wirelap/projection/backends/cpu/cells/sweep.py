@@ -24,13 +24,21 @@ from wirelap.projection.backends.cpu import threads
 from wirelap.projection.backends.cpu.cells import tasks
 from wirelap.projection.backends.cpu.cells.blocks import BUFFER, ROOM, Block, Operands, Stream
 from wirelap.projection.backends.cpu.cells.tasks import OFFSETS, WIDEST, columns_of, locate_tiles
-from wirelap.projection.backends.cpu.loads import interleaved, item, load, on_stack, picked, store
+from wirelap.projection.backends.cpu.loads import (
+    interleaved,
+    item,
+    load,
+    on_stack,
+    picked,
+    size_of,
+    store,
+)
 from wirelap.projection.backends.cpu.memory import NUMPY, Array, Flat, View, aligned, flat, fresh
 from wirelap.projection.backends.cpu.simd import Lanes, masked, zeros_of
 from wirelap.projection.backends.cpu.tiles import Rows, copy_in, copy_out
 from wirelap.projection.plan import Plan
 
-AHEAD = 2  # blocks between the one being read and the one being prefetched
+AHEAD = 12 * 1024  # bytes that are read between a prefetch and its use; they must fit in L1
 
 # `make(lanes, *options)` gives a body, in which those arguments are constants.
 Make = Callable[..., Callable[..., None]]
@@ -95,12 +103,12 @@ def _tile_of(view: View | None, room: Room, rows: int, place: Place, lanes: int)
 
 @helper
 def _stream(tensor: Flat, room: Room, place: Place, lanes: int, direct: bool) -> Stream:
-    array, stride, first = tensor.array, tensor.stride, item(room.offsets, place.at)
-    rows = Rows(array, first + place.start * stride, stride)
-    ahead = (place.start + AHEAD * BUFFER // lanes) * stride
-    later = Rows(array, first + ahead, stride)
-    if stride <= place.columns:  # The pass has every column, so its tiles prefetch in one order.
-        later = Rows(array, item(room.offsets, 0) + ahead + place.at * place.length, lanes)
+    array, stride = tensor.array, tensor.stride
+    rows = Rows(array, item(room.offsets, place.at) + place.start * stride, stride)
+    calls = -(-AHEAD // (BUFFER * size_of(array)))  # of the body, which goes tile by tile
+    blocks, at = divmod(place.at + calls * lanes, place.columns)
+    cell = place.start + blocks * place.length
+    later = Rows(array, item(room.offsets, at) + cell * stride, stride)
     return Stream(rows if direct else Rows(room.buffer, 0, lanes), direct, later)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from wirelap.projection.backends import accumulator
-from wirelap.projection.backends.compiling import helper, subroutine
+from wirelap.projection.backends.compiling import helper, register_bytes, subroutine
 from wirelap.projection.backends.cpu.memory import Array, Flat
 from wirelap.projection.backends.cpu.threads import Task, ranges, threads_for
 from wirelap.projection.backends.cpu.tiles import locate, spaced
@@ -76,7 +76,10 @@ def _lanes_for(cells: int, columns: int, after: int, lengthwise: bool, dtype: to
     # A wide tile would then be read from many places at once, and memory serves only a few well.
     if lengthwise or 1 < after <= lanes // 2:
         return 8
-    return lanes if _group_of(columns, after, lanes) % (2 * lanes) else 2 * lanes
+    # Twice the lanes take a quarter less time for each, if they fit in the registers. That pays
+    # unless many more of them are spare.
+    across = -(-_group_of(columns, after, lanes) // lanes)
+    return lanes if register_bytes() < 64 or (across % 2 and across < 9) else 2 * lanes
 
 
 @lru_cache(256)

@@ -1,4 +1,3 @@
-PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
@@ -40,9 +39,11 @@ bench: $(READY)
 
 # The caller's own Python, since its torch is the one that suits the machine's driver.
 gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(or $(PYTHON),python3) -m benchmarks.gpu
 
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	$(or $(PYTHON),python$(shell cat $<)) -m venv --clear .venv
+
+$(READY): .venv/pyvenv.cfg pyproject.toml constraints.txt
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[test]"
 	touch $@

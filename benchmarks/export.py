@@ -24,10 +24,11 @@ from wirelap.models.networks import build_network
 TAGS = 2
 CALLS = r"""
 import re, sys, time, torch, warnings
+from torch.jit._serialization import load
 sys.modules["wirelap"] = sys.modules["numba"] = None
 warnings.simplefilter("ignore")
 path, (frame, wanted) = sys.argv[1], torch.load(sys.argv[2])
-model = torch.export.load(path).module() if path.endswith(".pt2") else torch.jit.load(path)
+model = torch.export.load(path).module() if path.endswith(".pt2") else load(path)
 times = []
 with torch.no_grad():
     for _ in range(3):

@@ -153,10 +153,10 @@ class Cases:
         frame, module = self.frame(), wl.portable(Mp3(self.proj, reduce))
         if saved:
             with warnings.catch_warnings(action="ignore"):
-                torch.jit.save(
-                    torch.jit.trace(module, frame, check_trace=False), file := io.BytesIO()
+                torch.jit._serialization.save(
+                    torch.jit._trace.trace(module, frame, check_trace=False), file := io.BytesIO()
                 )
-                module = torch.jit.load(io.BytesIO(file.getvalue()))
+                module = torch.jit._serialization.load(io.BytesIO(file.getvalue()))
             module(frame)  # TorchScript optimises itself in the first two calls.
         return Job(frame, module, partial(self.peers.mp3, reduce))
 

@@ -20,10 +20,11 @@ GLOBAL = wl.Projector(CELLS)
 
 WITHOUT_WIRELAP = """
 import sys, pathlib, torch
+from torch.jit._serialization import load
 sys.modules["wirelap"] = sys.modules["numba"] = None
 for case in sorted(pathlib.Path().glob("*.case")):
     path = case.stem
-    model = torch.export.load(path).module() if path.endswith("2") else torch.jit.load(path)
+    model = torch.export.load(path).module() if path.endswith("2") else load(path)
     for frame, expected in torch.load(case):
         result = model(frame)
         assert result.is_contiguous() and result.dtype == torch.float32, path
@@ -70,7 +71,7 @@ def test_torchscript_follows_the_device_of_its_input(kind, tmp_path):
         2,
         tmp_path / "a.ts",
     )
-    model = torch.jit.load(tmp_path / "a.ts")
+    model = torch.jit._serialization.load(tmp_path / "a.ts")
     for part in model.modules():  # TorchScript can neither load onto meta nor move there
         for name, tensor in [*part.named_parameters(recurse=False), *part.named_buffers("", False)]:
             setattr(part, name, tensor.to("meta"))
@@ -107,6 +108,13 @@ def test_a_program_follows_the_device_of_its_input(tmp_path):
 def test_a_file_that_would_be_wrong_is_not_written(function, cause, tmp_path):
     with pytest.raises(wl.InputError, match=f"this Own cannot be saved .*{cause}"):
         export(Own(function), CELLS, 1, tmp_path / "a.ts")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_torch_without_a_tracer_says_so(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.jit._trace, "trace")
+    with pytest.warns(match="jit._trace.trace"), pytest.raises(wl.InputError, match="cannot write"):
+        export(torch.nn.Conv2d(2, 1, 1), CELLS, 2, tmp_path / "a.ts")
     assert not list(tmp_path.iterdir())
 
 

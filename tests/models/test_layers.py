@@ -139,7 +139,7 @@ def test_compile_and_portable(either_size):
     torch.testing.assert_close(with_gradients(portable, portable, frame), expected)
     ticks = ({3: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(portable, (frame.detach(),), dynamic_shapes=ticks)
-    for exported in (program.module(), torch.jit.trace(portable, frame.detach())):
+    for exported in (program.module(), torch.jit._trace.trace(portable, frame.detach())):
         torch.testing.assert_close(exported(longer), layer(longer))
 
 

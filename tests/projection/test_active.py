@@ -133,7 +133,7 @@ def test_indices_may_have_any_integer_type(toy, kind):
 def test_find_can_be_traced_and_mapped(toy):
     active = some_pairs(toy, "cpu", 1)
     pairs = torch.stack([active.cell, active.tick, active.batch])
-    traced = torch.jit.trace(lambda *x: active.find(*x), pairs[:, :4].unbind())
+    traced = torch.jit._trace.trace(lambda *x: active.find(*x), pairs[:, :4].unbind())
     for find in (traced, torch.vmap(active.find)):
         assert find(*pairs[:, 4:8]).tolist() == [4, 5, 6, 7]
 

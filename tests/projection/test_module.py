@@ -130,7 +130,7 @@ class Residual(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    "capture", [torch.jit.trace, lambda model, x: torch.export.export(model, (x,)).module()]
+    "capture", [torch.jit._trace.trace, lambda model, x: torch.export.export(model, (x,)).module()]
 )
 def test_a_captured_graph_never_gives_a_wrong_gradient(capture):
     frame = integers(SIZE, 40)

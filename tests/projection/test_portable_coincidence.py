@@ -100,8 +100,8 @@ def test_a_zero_product_has_its_gradient():
 def saved(model, form):
     example, file = frames("positive", 2, SIZE, 4), io.BytesIO()
     if form == "ts":
-        torch.jit.save(torch.jit.trace(model, example), file)
-        return torch.jit.load(io.BytesIO(file.getvalue()))
+        torch.jit._serialization.save(torch.jit._trace.trace(model, example), file)
+        return torch.jit._serialization.load(io.BytesIO(file.getvalue()))
     ticks = ({2: torch.export.Dim.DYNAMIC},)
     torch.export.save(torch.export.export(model, (example,), dynamic_shapes=ticks), file)
     return torch.export.load(io.BytesIO(file.getvalue())).module()

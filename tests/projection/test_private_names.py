@@ -76,7 +76,7 @@ def without(module, owner, name):
         with hidden(owner, name), warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             warnings.simplefilter("ignore", NotFusedWarning)
-            warnings.filterwarnings("ignore", ".*deprecated")  # as TorchScript is
+            warnings.filterwarnings("ignore", "`torch.jit")  # It is deprecated.
             importlib.reload(module)
             yield
     finally:
@@ -112,8 +112,9 @@ def test_without_a_name_of_torchs(path, any_size):
     gather, scatter = partial(oracle.gather, INDEX), partial(oracle.scatter, INDEX, 23)
     expected = uses(gather, scatter, lambda fn, x: scatter(fn(*gather(x))))
     with without(torch_private, *located(torch, path)):
-        torch_private.decomposition("silu", "default")  # These two are looked for on first use.
-        torch_private.inline_calls(torch.jit.trace(torch.neg, torch.ones(1)).graph)
+        torch_private.decomposition("silu", "default")  # These are looked for on first use.
+        torch_private.tracer()
+        torch_private.inline_calls(torch.jit._trace.trace(torch.neg, torch.ones(1)).graph)
         torch.testing.assert_close(uses(proj.gather, proj.scatter, proj.cellwise), expected)
         # There is no forward mode, and a tangent must not be dropped in silence.
         with forward_ad.dual_level(), pytest.raises(NotImplementedError):

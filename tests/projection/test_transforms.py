@@ -160,7 +160,7 @@ LOAD = """
 import sys, torch
 sys.modules["wirelap"] = None
 x, expected = torch.load("example.pt")
-torch.testing.assert_close(torch.jit.load("model.ts")(x), expected)
+torch.testing.assert_close(torch.jit._serialization.load("model.ts")(x), expected)
 torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected)
 """
 
@@ -174,7 +174,7 @@ def test_portable_model_loads_without_wirelap(tmp_path, monkeypatch):
     copy, x, other = wl.portable(model), frame(2, ticks=5).detach(), frame(2, ticks=9).detach()
     torch.save((other, model(other)), tmp_path / "example.pt")
     with pytest.warns() as seen:
-        torch.jit.trace(copy, x).save(tmp_path / "model.ts")
+        torch.jit._trace.trace(copy, x).save(tmp_path / "model.ts")
     assert not [w for w in seen if "boolean" in str(w.message) or "integer" in str(w.message)]
     program = torch.export.export(copy, (x,), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
     torch.export.save(program, tmp_path / "model.pt2")

@@ -1,6 +1,6 @@
 """A detector as parameters, in mm and degrees. `docs/detectors.md` describes each key."""
 
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
@@ -13,7 +13,6 @@ Units = Literal["mm", "cm", "m"]
 Length = Annotated[Positive, Field(le=1e9)]
 Coordinate = Annotated[Real, Field(ge=-1e9, le=1e9)]
 Ident = Annotated[Whole, Field(ge=0, lt=2**31)]
-Table = TypeVar("Table")
 
 
 class Numbering(Settings):
@@ -51,7 +50,7 @@ class AnodePlaneConfig(Placement):
     shared_with: Ident | None = None
 
 
-class Planes(Settings, Generic[Table]):
+class Planes[Table](Settings):
     """One table for each plane."""
 
     U: Table = Field(default={}, validate_default=True)

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -37,9 +37,6 @@ class Versioned(Settings):
         return version
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The tables of a TOML file."""
     with Path(path).open("rb") as file:
@@ -54,7 +51,9 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path}: not valid TOML: {error}") from None
 
 
-def validate(model: type[Model], tables: Mapping[str, Any], source: object) -> Model:
+def validate[Model: BaseModel](
+    model: type[Model], tables: Mapping[str, Any], source: object
+) -> Model:
     """Check `tables` against `model`. `source` names them in the error."""
     try:
         return model.model_validate(tables)

@@ -6,6 +6,7 @@
 import io
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from wirelap.models.own_classes import running
 from wirelap.models.unet import GroupUNets, UNet
 from wirelap.models.wirecell import row_order
 from wirelap.projection import portable
-from wirelap.projection.torch_private import inline_calls
+from wirelap.projection.torch_private import inline_calls, tracer
 
 SUFFIXES = (".ts", ".pt", ".pt2")
 
@@ -91,6 +92,15 @@ def export(
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: the name must end in .ts or .pt (TorchScript), or in .pt2")
+    if suffix == ".pt2":
+        save = _save_program
+    elif trace := tracer():
+        save = partial(_save_script, trace)
+    else:
+        raise InputError(
+            f"{path}: torch {torch.__version__} cannot write TorchScript; export the run where "
+            "torch 2.16 is installed, or write a .pt2 file"
+        )
     module = Deployed(network, cells, plane, row_order(cells, plane) if rows is None else rows)
     # A network that is not ours may need a count that it can halve several times.
     ticks = 2 * shortest + 1 if (shortest := shortest_pt2(network)) > 2 else 64
@@ -102,7 +112,7 @@ def export(
         # TorchScript is deprecated in Python, but it is what Wire-Cell loads.
         warnings.filterwarnings("ignore", "`torch.jit")
         try:
-            saved = (_save_program if suffix == ".pt2" else _save_script)(module, example, content)
+            saved = save(module, example, content)
             # A trace silently keeps whatever Python decided from the example.
             alike = torch.allclose(saved(other), module(other), atol=1e-3, equal_nan=True)
         except Exception as error:  # A user's code may raise anything on a traced size.
@@ -119,8 +129,8 @@ def _cause(error: Exception) -> str:
     return f"{lines[-1 if 'TorchScript interpreter' in lines[0] else 0]:.300}"
 
 
-def _save_script(module: Deployed, example: Tensor, file: io.BytesIO) -> Any:
-    traced = torch.jit.trace(module, example, check_trace=False)
+def _save_script(trace: Any, module: Deployed, example: Tensor, file: io.BytesIO) -> Any:
+    traced = trace(module, example, check_trace=False)
     inline_calls(graph := traced.graph)
     _check_portable(str(traced.inlined_graph))
     # A trace records the example's device wherever a tensor is made. Ask the input instead.
@@ -130,7 +140,7 @@ def _save_script(module: Deployed, example: Tensor, file: io.BytesIO) -> Any:
         if constant.output().type() == device.type():
             constant.output().replaceAllUsesWith(device)
             constant.destroy()
-    torch.jit.save(traced, file)
+    file.write(traced.save_to_buffer())
     return traced
 
 

@@ -55,7 +55,7 @@ def plane_linear(x: Tensor, sizes: list[int], weights: Tensor, biases: Tensor | 
     """`sizes` counts each plane's rows. `weights` is (planes, out, in), `biases` (planes, out)."""
     shape = x.shape[0], weights.shape[1], x.shape[2], x.shape[3]
     if pages.large(x, shape) and not torch.is_autocast_enabled("cpu"):
-        out: Tensor = _InPlace.apply(x, sizes, weights, biases)  # type: ignore[no-untyped-call]
+        out: Tensor = _InPlace.apply(x, sizes, weights, biases)
         return out
     planes = [
         _product(plane, weights[k], None if biases is None else biases[k])

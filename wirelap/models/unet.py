@@ -38,7 +38,7 @@ class UNet(nn.Module):
         self.up = nn.ModuleList(_convolution(fine, fine) for fine, _ in levels[::-1])
         self.head = nn.Conv2d(width, outputs, 1)
         # With the features last, oneDNN and cuDNN convolve without reordering each tensor.
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.stem(image)

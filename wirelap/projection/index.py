@@ -7,7 +7,7 @@ result the caller's axes again. `portable` switches a model's indexes to plain t
 import operator
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 import torch
 from numpy.typing import ArrayLike
@@ -21,8 +21,6 @@ from wirelap.projection.ops import linear
 from wirelap.projection.ops.gather import COMBINES, combined, planes_of
 from wirelap.projection.ops.scatter import REDUCES, Source, absorb, reduced
 from wirelap.projection.plan import Entries, planned
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class PersistentIndex(nn.Module):
@@ -143,10 +141,10 @@ class PersistentIndex(nn.Module):
         return checked_sources(entries, self.dim, values, weights, mask, any_order=True)
 
 
-def portable(module: Model) -> Model:
+def portable[Model: nn.Module](module: Model) -> Model:
     """Copy a model, with projections that use only torch's own operators.
 
-    The copy can be saved with `torch.export` or `torch.jit.trace`, for any number of ticks, and
+    The copy can be saved by `torch.export` or as TorchScript, for any number of ticks, and
     then runs where wirelap is not installed.
     """
     copy = deepcopy(module)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,8 +20,6 @@ from wirelap.errors import InputError
 
 # Rows and entries are numbered in int32, which halves the memory that kernels read for them.
 LIMIT = 2**31 - 1
-
-Derived = TypeVar("Derived")
 
 
 class Entries(NamedTuple):
@@ -77,7 +75,7 @@ class Plan:
     def entries(self) -> Entries:
         return Entries(self.index, self.size, 0, self.planes, 0, self.cells)
 
-    def derived(self, make: Callable[..., Derived], *options: Hashable) -> Derived:
+    def derived[Derived](self, make: Callable[..., Derived], *options: Hashable) -> Derived:
         """Return `make(self, *options)`, computed on first use."""
         key = (make, *options)
         if key not in self._derived:

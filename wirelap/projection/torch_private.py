@@ -1,8 +1,8 @@
 """Every name of torch's that is not part of its public interface, behind a name of our own.
 
 The rest of `projection/` asks here which of torch's transforms are watching a call. `cellwise` also
-asks how operators and autograd's graph are built, and `models.export` edits a traced graph. So a
-new version of torch should break no other file. The one exception is `PersistentIndex._apply`,
+asks how operators and autograd's graph are built, and `models.export` writes TorchScript. So a new
+version of torch should break no other file. The one exception is `PersistentIndex._apply`,
 which overrides a method of `nn.Module`.
 
 Each name is looked for once, by `has`. If one has gone, the feature that needs it gives way to a
@@ -22,7 +22,6 @@ import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.utils import hooks as torch_hooks
 
 
@@ -60,6 +59,11 @@ CAN_TAPE = _CAN_TELL and has(
     "cellwise is slower, and holds the tensors of all the cells at once",
 )
 _CAN_MAP = has(torch, "_higher_order_ops.map", "torch.export unrolls its loops, which is slow")
+
+# torch is removing TorchScript. A version that lacks these three has no tracer to ask about.
+is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", bool)
+is_scripting: Callable[[], bool] = getattr(torch.jit, "is_scripting", bool)
+script_if_tracing: Any = getattr(torch.jit, "script_if_tracing", lambda function: function)
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
@@ -229,6 +233,12 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 def decomposition(name: str, overload: str) -> Callable[..., Any] | None:
     """Torch's own statement of an ATen operator in simpler ones, if it has one."""
     return _decompositions().get(getattr(getattr(torch.ops.aten, name, None), overload, None))
+
+
+def tracer() -> Callable[..., Any] | None:
+    """What was `torch.jit.trace` until torch 2.16 took that name away; or None."""
+    found = has(torch, "jit._trace.trace", "it cannot write TorchScript")
+    return torch.jit._trace.trace if found else None
 
 
 def inline_calls(graph: Any) -> None:

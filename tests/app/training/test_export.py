@@ -33,7 +33,7 @@ def make_run(folder, detector):
 def assert_rows(path, network, cells, rows):
     frame = torch.randn(1, 2, len(cells.planes), 5)
     wanted = network(frame).sigmoid()[:, :, rows]
-    torch.testing.assert_close(torch.jit.load(path)(frame[:, :, rows]), wanted)
+    torch.testing.assert_close(torch.jit._serialization.load(path)(frame[:, :, rows]), wanted)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,9 @@ def test_a_users_class_on_another_anode(name, ok, train):
     train(config(**own), "-o", "run", "--steps", 1)
     ok("export", "run", "-o", name, "--model", "own.py:Net", "--anode", 5)
     run = load_run("run", "own.py:Net", anode=5)
-    saved = torch.jit.load(name) if name == "a.ts" else torch.export.load(name).module()
+    saved = (
+        torch.jit._serialization.load(name) if name == "a.ts" else torch.export.load(name).module()
+    )
     frame = torch.randn(1, 2, len(run.cells.planes), 11)
     torch.testing.assert_close(saved(frame), run.network(frame).sigmoid())
 

@@ -67,6 +67,8 @@ def test_a_batch_script_without_srun_and_with_workers_trains_alone(train, monkey
     train(config(), "-o", "plain")
     for name, value in {"NTASKS": "4", "NNODES": "1", "NTASKS_PER_NODE": "4"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
+    if sys.platform == "linux":  # Workers that had to unpickle the map would take seconds to start.
+        monkeypatch.setattr("wirelap.data.datasets.Crops.__reduce_ex__", None, raising=False)
     train(config(training__workers=2), "-o", "batch")
     assert_same_runs("plain", "batch", 0)
 

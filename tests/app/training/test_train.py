@@ -45,7 +45,9 @@ def test_from_frames_to_a_file_for_wire_cell(ok, train):
     ok("export", "run", "-o", "net.ts")
     run = load_run("run")
     frame = torch.randn(1, 2, len(run.cells.planes), 50)
-    torch.testing.assert_close(torch.jit.load("net.ts")(frame), run.network(frame).sigmoid())
+    torch.testing.assert_close(
+        torch.jit._serialization.load("net.ts")(frame), run.network(frame).sigmoid()
+    )
 
 
 def test_a_baseline_trains_on_simulation_into_a_folder_of_its_configs_name(evaluate, train):
@@ -278,4 +280,6 @@ def test_the_cell_conv_network_trains_and_exports(ok, train):
     ok("export", "run", "-o", "net.ts")
     network, frame = load_run("run").network, torch.randn(1, 2, 64, 20)
     assert network.across.out.in_features == 8 and network.across.channels == 32
-    torch.testing.assert_close(torch.jit.load("net.ts")(frame), network(frame).sigmoid())
+    torch.testing.assert_close(
+        torch.jit._serialization.load("net.ts")(frame), network(frame).sigmoid()
+    )

@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+from compression import zstd
 
 import wirelap as wl
 from tests.fuzzing import mutated, mutated_member, trials
@@ -19,11 +20,13 @@ FRAMES = [
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Reading `.npy`", "ignore:.*xz")
 @trials(100, 3000)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, ".zst.tar"])
 def test_mutated_files_read_or_are_refused(kind, count, tmp_path):
     path = tmp_path / f"frames{kind}"
     write_frames(path, FRAMES)
     clean = path.read_bytes()
+    if kind == ".zst.tar":  # which is read, but not written
+        clean = zstd.compress(clean, options={zstd.CompressionParameter.checksum_flag: 1})
     refused = 0
     for seed in range(count):
         random = np.random.default_rng(seed)
@@ -41,7 +44,7 @@ def test_mutated_files_read_or_are_refused(kind, count, tmp_path):
             refused += 1
         else:
             assert all(frame.data.shape == DATA.shape for frame in frames)
-            if kind in (".tar.gz", ".tar.bz2", ".tar.xz", ".zip"):
+            if kind in (".tar.gz", ".tar.bz2", ".tar.xz", ".zst.tar", ".zip"):
                 # These have checksums, so what is read must be what was written.
                 np.testing.assert_equal([f.data for f in frames], [DATA, DATA], f"seed {seed}")
                 np.testing.assert_equal([f.dead for f in frames], [f.dead for f in FRAMES])

@@ -19,7 +19,7 @@ from wirelap.data.frames import archives
 from wirelap.data.frames.alignment import UnknownRowsError
 from wirelap.data.frames.reader import read_parts
 
-ARCHIVES = [".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".zip", ".npz"]
+ARCHIVES = [".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip", ".npz"]
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 
 
@@ -258,9 +258,9 @@ def test_a_tar_cut_between_events_is_refused(tmp_path):
         list(wl.read_frames(path))
 
 
-@pytest.mark.parametrize("suffix", [".tar", ".tar.gz", ".tar.xz", ".zip"])
+@pytest.mark.parametrize("suffix", [".tar", ".tar.gz", ".tar.xz", ".tar.zst", ".zip"])
 def test_a_truncated_archive_names_the_event(suffix, tmp_path):
-    noise = np.random.default_rng(0).random((3, 9000), np.float32)
+    noise = np.random.default_rng(0).random((3, 40_000), np.float32)
     path = save(tmp_path / f"frames{suffix}", event(1) | event(2, frame=noise))
     path.write_bytes(path.read_bytes()[:-50_000])
     with pytest.raises(wl.InputError, match=r"event 2\b.*truncated|truncated.*event 2\b"):
@@ -379,15 +379,6 @@ def test_a_locked_file_is_not_called_damaged(tmp_path, monkeypatch):
         fcntl.flock(held, fcntl.LOCK_EX)
         with pytest.raises(wl.InputError, match=r"frames\.h5: HDF5 cannot lock"):
             next(wl.read_frames(held.name))
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="tarfile reads Zstandard")
-def test_zstandard_is_refused_by_name(tmp_path):
-    (tmp_path / "frames.tar.zst").write_bytes(
-        b"\x28\xb5\x2f\xfd\x24\x00\x01\x00\x00\x99\xe9\xd8\x51"
-    )
-    with pytest.raises(wl.InputError, match=r"Zstandard.*zstd -d"):
-        next(wl.read_frames(tmp_path / "frames.tar.zst"))
 
 
 def test_reading_does_not_import_torch(tmp_path):

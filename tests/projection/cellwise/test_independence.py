@@ -182,4 +182,6 @@ def test_a_closure_over_all_the_cells_is_told_what_to_change():
 def test_torchscripts_own_check_of_a_trace_refuses_mixing():
     proj = wl.portable(projector())
     with pytest.raises(torch.jit.TracingCheckError, match="must treat each cell on its own"):
-        torch.jit.trace(lambda x: proj.cellwise(lambda u, v, w: u / u.max(), x), torch.rand(23, 4))
+        torch.jit._trace.trace(
+            lambda x: proj.cellwise(lambda u, v, w: u / u.max(), x), torch.rand(23, 4)
+        )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from wirelap.geometry import CellMap, Detector, load
 from wirelap.geometry.wires import Ints
 
 _KEPT_CELLS = 8_000_000  # with the one in use, the four anodes of ProtoDUNE
-_Made = TypeVar("_Made")
 
 
 @dataclass(eq=False)
@@ -71,12 +70,12 @@ class Anodes:
         cells: CellMap = part.made[CellMap]
         return cells
 
-    def prepared(self, part: Part, make: Callable[[CellMap], _Made]) -> _Made:
+    def prepared[Made](self, part: Part, make: Callable[[CellMap], Made]) -> Made:
         """`make(cells)`, which is kept for as long as the part's map is."""
         cells = self.cells(part)
         if make not in part.made:
             part.made[make] = make(cells)
-        made: _Made = part.made[make]
+        made: Made = part.made[make]
         return made
 
 

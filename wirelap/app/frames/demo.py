@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import TypeVar
 
 import torch
 
@@ -17,10 +16,9 @@ from wirelap.imaging.imager import Imager
 from wirelap.projection import Projector
 
 _EVENT = SimulationConfig(seed=3, ticks=600, tracks=10, dead_fraction=0, steep_fraction=0)
-_Result = TypeVar("_Result")
 
 
-def _timed(work: Callable[[], _Result], device: torch.device) -> tuple[_Result, str]:
+def _timed[Result](work: Callable[[], Result], device: torch.device) -> tuple[Result, str]:
     start = perf_counter()
     result = work()
     if device.type != "cpu":
@@ -32,7 +30,7 @@ def run_demo(folder: Path, device_name: str) -> None:
     device = choose_device(device_name)
     folder.mkdir(parents=True, exist_ok=True)
 
-    def step(label: str, work: Callable[[], _Result], again: bool = False) -> _Result:
+    def step[Result](label: str, work: Callable[[], Result], again: bool = False) -> Result:
         print(f"  {label:<42}", end="", flush=True)
         result, time = _timed(work, device)
         print(f"{_timed(work, device)[1]}   first call {time.strip()}" if again else time)

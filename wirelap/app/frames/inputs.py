@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     import torch
 
     from wirelap.projection import Projector
-
-_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Event:
     def projector(self) -> "Projector":
         return self.prepared(self._source.plan)
 
-    def prepared(self, make: Callable[[CellMap], _Made]) -> _Made:
+    def prepared[Made](self, make: Callable[[CellMap], Made]) -> Made:
         """`make(cells)`, called once for each map and dropped with it."""
         return self._source.anodes.prepared(self.part, make)
 

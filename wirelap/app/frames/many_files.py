@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import h5py
 import typer
@@ -30,7 +29,6 @@ from wirelap.errors import InputError
 from wirelap.files import check_output
 
 _NAME = "{name}"
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,13 @@ class Job:
     output: Path
 
 
-def each_file(
+def each_file[Item](
     frames: Sequence[str],
     output: Path | None,
     endings: tuple[str, ...],
     resume: bool,
-    read: Callable[[Path], Iterator[_Item]],
-    work: Callable[[Job, Iterator[_Item]], str],
+    read: Callable[[Path], Iterator[Item]],
+    work: Callable[[Job, Iterator[Item]], str],
     inputs: Sequence[Path] = (),
     start: Callable[[], object] = lambda: None,
 ) -> None:
@@ -165,34 +163,34 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino
 
 
-class _ReadAhead(Generic[_Item]):
+class _ReadAhead[Item]:
     """A file's items. Each is read on the pool's thread while the caller has the one before."""
 
     def __init__(
-        self, pool: ThreadPoolExecutor, read: Callable[[Path], Iterator[_Item]], path: Path
+        self, pool: ThreadPoolExecutor, read: Callable[[Path], Iterator[Item]], path: Path
     ) -> None:
-        def items() -> Iterator[_Item]:
+        def items() -> Iterator[Item]:
             yield from read(path)
 
         self._pool, self._items = pool, items()
-        self._next: Future[_Item | None] = pool.submit(next, self._items, None)
+        self._next: Future[Item | None] = pool.submit(next, self._items, None)
 
-    def take(self) -> _Item | None:
+    def take(self) -> Item | None:
         item = self._next.result()
         self._next = self._pool.submit(next, self._items, None)
         return item
 
 
-def _run(
+def _run[Item](
     jobs: list[Job],
-    read: Callable[[Path], Iterator[_Item]],
-    work: Callable[[Job, Iterator[_Item]], str],
+    read: Callable[[Path], Iterator[Item]],
+    work: Callable[[Job, Iterator[Item]], str],
     start: Callable[[], object],
     show_progress: bool,
 ) -> int:
     """Work on each job in turn, and count those that fail."""
 
-    def items(reader: _ReadAhead[_Item], advance: Callable[[int, None], None]) -> Iterator[_Item]:
+    def items(reader: _ReadAhead[Item], advance: Callable[[int, None], None]) -> Iterator[Item]:
         for done in count():
             if (item := reader.take()) is None:
                 return

@@ -20,7 +20,7 @@ from wirelap.app.plots.frames import save
 from wirelap.app.progress import note, progress
 from wirelap.app.training.events import by_anode, file_events, run_events
 from wirelap.app.training.scores import summary, table
-from wirelap.app.training.setup import configured, count_workers
+from wirelap.app.training.setup import configured, count_workers, loader_options
 from wirelap.data.anodes import Anodes
 from wirelap.data.datasets import Events, Sample
 from wirelap.errors import InputError, naming
@@ -120,7 +120,7 @@ def predictions(
     networks: AnodeNetworks, events: Events, workers: int = 0
 ) -> Iterator[tuple[Sample, NDArray[np.float32]]]:
     """Each whole event, with the network's probabilities for it, `(C, T)`."""
-    for sample in DataLoader(events, batch_size=None, collate_fn=_as_is, num_workers=workers):
+    for sample in DataLoader(events, batch_size=None, collate_fn=_as_is, **loader_options(workers)):
         with naming(sample.name):
             probability = probabilities(networks, sample.anode, sample.frame)
         yield sample, probability

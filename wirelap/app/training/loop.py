@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 from wirelap.app.training.folder import Logs
 from wirelap.app.training.launch import together
-from wirelap.app.training.setup import count_workers
+from wirelap.app.training.setup import count_workers, loader_options
 from wirelap.configs.training import LoopConfig, TrainingConfig, is_own
 from wirelap.data.datasets import Crops, Events, Sample
 from wirelap.errors import InputError
@@ -63,8 +63,8 @@ def batches(
         Crops(events, config.seed),
         batch_sampler=(list(range(first, first + size)) for first in firsts),
         collate_fn=_stacked,
-        num_workers=workers,
         pin_memory=torch.cuda.is_initialized(),
+        **loader_options(workers),
     )
 
 
@@ -85,7 +85,9 @@ def train(
     own_code = is_own(config.model.kind) or loop.loss
     workers = count_workers(loop, fabric.device.type)
     held_out = Subset(events[1], range(min(len(events[1]), loop.validation_events)))
-    validation = DataLoader(held_out, collate_fn=_stacked, num_workers=min(workers, len(held_out)))
+    validation = DataLoader(
+        held_out, collate_fn=_stacked, **loader_options(min(workers, len(held_out)))
+    )
 
     def losses(module: nn.Module, batch: Batch) -> Tensor:
         frame, signal, live = (

@@ -41,6 +41,15 @@ def first_map(config: TrainingConfig) -> CellMap:
     return anodes.cells(anodes.first)
 
 
+def loader_options(workers: int) -> dict[str, Any]:
+    """For a `DataLoader`. Its workers are forked where that is safe, and so share the maps.
+
+    Python's own way has each import torch and unpickle them, for seconds at every validation.
+    """
+    forked = workers and sys.platform == "linux"
+    return {"num_workers": workers, "multiprocessing_context": "fork" if forked else None}
+
+
 def count_workers(config: LoopConfig, device: str) -> int:
     """By default, the cores that are spare: none if the network runs on them."""
     if config.workers is not None or device == "cpu":

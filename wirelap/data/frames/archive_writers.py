@@ -15,7 +15,7 @@ from wirelap.data.frames.events import NamedArrays
 def write_zip(path: Path, events: NamedArrays) -> None:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, content in _npy_members(events):
-            archive.writestr(name, content.getbuffer())
+            archive.writestr(name, content)
 
 
 def write_tar(path: Path, events: NamedArrays, mode: Any = "w", **options: Any) -> None:
@@ -24,14 +24,13 @@ def write_tar(path: Path, events: NamedArrays, mode: Any = "w", **options: Any) 
     with tarfile.open(path, mode, format=tarfile.USTAR_FORMAT, **options) as archive:
         for name, content in _npy_members(events):
             info = tarfile.TarInfo(name)
-            info.size = content.getbuffer().nbytes
-            archive.addfile(info, content)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
 
 
-def _npy_members(events: NamedArrays) -> Iterator[tuple[str, io.BytesIO]]:
+def _npy_members(events: NamedArrays) -> Iterator[tuple[str, bytes]]:
     for ident, arrays in events:
         for (kind, tag), array in arrays.items():
             content = io.BytesIO()
             np.save(content, array, allow_pickle=False)
-            content.seek(0)
-            yield f"{kind}_{tag}_{ident}.npy", content
+            yield f"{kind}_{tag}_{ident}.npy", content.getvalue()

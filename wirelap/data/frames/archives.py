@@ -20,7 +20,6 @@ from wirelap.data.frames.npy import read_npy
 from wirelap.errors import InputError
 
 _HELD_BYTES = 2**29  # of one compressed event's frames; a whole detector's would not fit in memory
-_ZSTANDARD = b"\x28\xb5\x2f\xfd"  # the first bytes of a .zst file, which Python reads from 3.14
 _NAME = re.compile(rf"{KEY_PATTERN}_({IDENT_PATTERN})\.npy")
 
 
@@ -106,12 +105,6 @@ def open_tar(path: Path) -> tarfile.TarFile:
         # Like Wire-Cell, read on past an end marker: archives are often joined with `cat`.
         return tarfile.open(path, tarinfo=_StrictHeader, ignore_zeros=True)
     except tarfile.ReadError as error:
-        with path.open("rb") as file:
-            if file.read(4) == _ZSTANDARD:
-                raise InputError(
-                    "it is compressed with Zstandard, which wirelap does not read; "
-                    "decompress it with `zstd -d`"
-                ) from error
         raise InputError(
             "it is not a tar, zip, npz or HDF5 file, or its start is damaged or truncated"
         ) from error

@@ -10,7 +10,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +22,14 @@ from wirelap.errors import InputError, naming
 MAX_ARRAY_BYTES = 8 * 2**30
 
 # What the decompressors, NumPy's header parser and h5py raise on a damaged file.
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     *(OSError, EOFError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, SyntaxError),
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
 )
+with suppress(ImportError):  # Python can be built without it.
+    from compression.zstd import ZstdError
+
+    _DAMAGE += (ZstdError,)
 
 Key = tuple[str, str]
 """An array's kind (frame, channels, tickinfo or chanmask) and tag."""

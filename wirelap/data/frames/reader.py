@@ -318,7 +318,7 @@ class _Reader:
                     if self._is_ours(ids):
                         self.found.add(tag)
                     elif len(ids):
-                        foreign.setdefault(tag, []).extend([ids.min(), ids.max()])
+                        foreign.setdefault(tag, []).extend([int(ids.min()), int(ids.max())])
             if self.found == set(self.tags):
                 return
         for tag in (tag for tag in self.tags if tag not in self.found):

@@ -99,7 +99,7 @@ def _one_place(
             if outside - left < (0.002 if mends else 0.03) * score.total.max():
                 continue
             # A true cause puts most of what it moves in MP3; a lucky one moves noise too.
-            if left > min(outside / (1.5 if mends else 4), 0.3 * charge.sum()):
+            if left > outside / (1.5 if mends else 4) or left > 0.3 * charge.sum():
                 continue
             if len(np.unique(hits.rows[own[now & ~matched[own]]])) < _LEAST_ROWS:
                 continue

@@ -96,7 +96,7 @@ class FitTest:
         charge, everything = _by_plane(signal, cells.planes), _by_plane(peaks, cells.planes)
         alone = (charge > 0) & (_widened(charge > 0).sum(axis=0) == 1)
         beyond_w = (charge - 2 * everything[2]).clip(0)
-        sums = np.sum([everything, charge > 0, alone & (beyond_w > 0), beyond_w], axis=2)
+        sums = np.stack([everything, charge > 0, alone & (beyond_w > 0), beyond_w]).sum(axis=2)
         self._sums = _Sums(*(sums + self._sums))
         if why := self._absent_plane(cells, frame) or self._contradiction(score):
             raise InputError(

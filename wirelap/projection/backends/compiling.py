@@ -17,13 +17,11 @@ from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
 from wirelap.projection.torch_private import has
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 PATIENCE = 30  # seconds to wait for another process that is compiling the same kernel
 
@@ -57,7 +55,7 @@ _CAN_STORE = (
 )
 
 
-def transient(function: Kernel) -> Kernel:
+def transient[Kernel: Callable[..., Any]](function: Kernel) -> Kernel:
     """Compile a kernel on first use, for this process only."""
     return cast(Kernel, numba.njit(**_OPTIONS)(function))
 
@@ -82,7 +80,9 @@ class _HelperCode(_Library):
         return 0
 
 
-def helper(function: Kernel, optimised: bool = False, inlined: bool = True) -> Kernel:
+def helper[Kernel: Callable[..., Any]](
+    function: Kernel, optimised: bool = False, inlined: bool = True
+) -> Kernel:
     """Compile a function that only kernels call, and which is inlined into them.
 
     One with an inner loop may run up to 15% faster if it is first `optimised` by itself.
@@ -100,7 +100,7 @@ def helper(function: Kernel, optimised: bool = False, inlined: bool = True) -> K
     return cast(Kernel, numba.njit(pipeline_class=HelperCompiler, **options)(function))
 
 
-def subroutine(function: Kernel) -> Kernel:
+def subroutine[Kernel: Callable[..., Any]](function: Kernel) -> Kernel:
     """A helper that is so long that inlining it would gain nothing, and be slow to compile."""
     return helper(function, optimised=True, inlined=False)
 
@@ -198,7 +198,9 @@ class _Cache:
             return compile_or_load(signature)
 
 
-def kernel(function: Kernel, *variant: object, module: str | None = None) -> Kernel:
+def kernel[Kernel: Callable[..., Any]](
+    function: Kernel, *variant: object, module: str | None = None
+) -> Kernel:
     """Compile a kernel on first use, or load it from the cache.
 
     `variant` must tell apart all the values that `function` closes over. It is compiled anew when

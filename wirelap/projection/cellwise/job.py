@@ -7,7 +7,7 @@ That work is always the same: gather the three planes, call a function, and scat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from wirelap.projection.plan import Entries
 
 # A reduction of all the cells, and a tensor with no elements that shows `fn`'s type and axes.
 Outcome = tuple[Partial, Tensor]
-Value = TypeVar("Value")
 
 
 class _HollowScatter(linear.Scatter):
@@ -96,7 +95,7 @@ class Job:
         """Whether backward can do without the values of `fn` and of the scatter."""
         return self.reduce in ("sum", "mean") and not torch_private.tracked(self.weights)
 
-    def tried(self, trial: Callable[["Job"], Value]) -> Value:
+    def tried[Value](self, trial: Callable[["Job"], Value]) -> Value:
         """Try `fn` on made-up cells or, if it takes only certain values, on the frame's own."""
         try:
             return trial(self)

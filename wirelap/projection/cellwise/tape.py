@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from math import nan
 from threading import RLock
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -36,7 +36,6 @@ TAPING = ContextVar("taping", default=False)
 
 # The storages of a tape, by number.
 Memory = dict[int, UntypedStorage]
-Value = TypeVar("Value")
 
 
 @lru_cache(maxsize=192)
@@ -44,7 +43,7 @@ def _known(key: object) -> list[Any]:
     return []
 
 
-def once(key: object, work: Callable[[], Value]) -> Value:
+def once[Value](key: object, work: Callable[[], Value]) -> Value:
     """What `work` returned for this key, among the latest keys; or the `Unfusable` it raised."""
     if not (known := _known(key)):
         try:

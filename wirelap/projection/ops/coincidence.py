@@ -74,7 +74,7 @@ def _at_once(entries: Entries, frame: Tensor, reduce: str, combine: str) -> Any:
         return None
     kernel = operators.shortcuts(entries, frame.detach()).mp2_and_mp3
     # Backward reads a copy, so that `x += coincidence(x).mp2` keeps its gradient.
-    return kernel and _Amax.apply(pages.copied(frame), entries, combine, kernel)  # type: ignore[no-untyped-call]
+    return kernel and _Amax.apply(pages.copied(frame), entries, combine, kernel)
 
 
 def _composed(entries: Entries, frame: Tensor, reduce: str, combine: str) -> tuple[Tensor, Tensor]:

@@ -16,11 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
 from wirelap.projection.plan import Plan
-from wirelap.projection.torch_private import mapped
+from wirelap.projection.torch_private import is_scripting, mapped, script_if_tracing
 
 PIECE = 128  # runs, at most
 BLOCK = 16  # pieces
@@ -83,7 +82,7 @@ def coincidence(
 # which is there for `torch.export`: that keeps loops and branches only as `map` and `cond`.
 
 
-@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
+@script_if_tracing  # type: ignore[untyped-decorator]
 def _reduced(x: Tensor, runs: Tensor, owners: Tensor, how: str) -> Tensor:
     """From (rows, columns), stack `mp2` and what the frame is combined with to give `mp3`.
 

@@ -35,7 +35,7 @@ def step(x: Array, threshold: float | Array = 0.0, slope: float = 4.0) -> Tensor
         soft = x - threshold  # Nothing is tracing, so the rest can work in place on this.
         if soft.requires_grad:
             soft = soft.mul_(slope).sigmoid_()
-            hard: Tensor = _Step.apply(soft, x, threshold)  # type: ignore[no-untyped-call]
+            hard: Tensor = _Step.apply(soft, x, threshold)
             return hard
         return torch.ge(x, threshold, out=soft)
     soft = torch.sigmoid(slope * (x - threshold))

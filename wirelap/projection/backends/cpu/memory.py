@@ -5,14 +5,14 @@ as one axis of columns: column c is at `before` c // after and `after` c % after
 """
 
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 # NumPy has no bfloat16 and Numba no float16, so integers carry their bits.
 _STAND_INS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16, torch.bool: torch.uint8}
@@ -35,7 +35,7 @@ class Flat(NamedTuple):
 
 # Python passes a `Flat` to a kernel as a plain tuple, and the kernel names it. Numba would take
 # half a microsecond to recognise each named tuple, and a tiny call has only about ten.
-View: TypeAlias = tuple[Array, int, int, int, int, int]
+type View = tuple[Array, int, int, int, int, int]
 
 
 def flat(tensor: Tensor | None) -> Any:

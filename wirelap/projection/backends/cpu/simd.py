@@ -11,14 +11,14 @@ the kernel is compiled, and emits LLVM instructions. The unmarked ones work on L
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-Lanes: TypeAlias = Any  # a Vector, as a kernel sees it
+type Lanes = Any  # a Vector, as a kernel sees it
 I32 = ir.IntType(32)
 
 

@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from multiprocessing import parent_process
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from wirelap.projection.torch_private import library_path
-
-Item = TypeVar("Item")
 
 # Element operations below which waking a thread costs more than it saves.
 GRAIN = 2**19
@@ -74,7 +72,7 @@ def ranges(count: int, parts: int) -> list[tuple[int, int]]:
     return [(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
-def drain(queue: deque[Item]) -> Iterator[Item]:
+def drain[Item](queue: deque[Item]) -> Iterator[Item]:
     """Take items until none is left. Each goes to one thread only, even without a GIL."""
     while True:
         try:

@@ -12,7 +12,8 @@ from triton.compiler import CompiledKernel
 
 from wirelap.projection.backends.cuda.replay import StandIn
 
-# Annotations for the reader; to Triton they mean nothing.
+# Annotations for the reader. Triton looks at them, and knows no `type` statement.
+# ruff: noqa: UP040
 Pointer: TypeAlias = tl.tensor  # to the first element of a tensor
 Block: TypeAlias = tl.tensor  # a small array, which a program holds in its registers
 Scalar: TypeAlias = tl.tensor

@@ -16,7 +16,7 @@ It holds no tensors but the plan's, and goes when the plan does.
 from collections.abc import Callable, Hashable
 from functools import partial, wraps
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -27,8 +27,6 @@ RECORD_FIRST = False  # Recording costs as much as several calls, so it waits fo
 
 # What a signature settles about a tensor. Anything else that is asked of one must give tensors.
 _FACTS = {"shape", "stride", "dtype", "itemsize", "numel", "get_device", "is_floating_point"}
-
-Primitive = TypeVar("Primitive", bound=Callable[..., Any])
 
 
 def stands_in(item: Any) -> bool:
@@ -117,7 +115,7 @@ def _replays(_: Plan) -> dict[Hashable, Any]:
     return {}
 
 
-def replayed(primitive: Primitive) -> Primitive:
+def replayed[Primitive: Callable[..., Any]](primitive: Primitive) -> Primitive:
     """Replay a function of a plan, if it takes one, then of a tensor and other arguments.
 
     It may use only its tensors' methods and `launch`, and must make every new tensor from them.

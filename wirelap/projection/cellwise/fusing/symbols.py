@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from wirelap.projection.backends.steps import require
 from wirelap.projection.cellwise.fusing.program import LONGEST, ZERO, Program
 
-Array: TypeAlias = NDArray[np.int64]
-Operand: TypeAlias = "Symbols | float"
+type Array = NDArray[np.int64]
+type Operand = Symbols | float
 
 # A column's tag is 1 plus a random multiple of this. So a sum of tags names a set of columns, and
 # its remainder counts them.

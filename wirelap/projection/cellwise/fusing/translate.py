@@ -133,7 +133,9 @@ class _Guess:
                 stored += _steps_by_feature(form, self._gradient(gradient, tags))
         for gradient in others:
             if gradient is not None:
-                summed += self._gradient(gradient, self._tags.sum()).steps.flatten().tolist()
+                summed += (
+                    self._gradient(gradient, np.asarray(self._tags.sum())).steps.flatten().tolist()
+                )
         make = partial(
             Fused,
             rows=self._rows,

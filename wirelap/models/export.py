@@ -120,7 +120,7 @@ def export(
     if not alike:
         raise InputError(f"{refusal}: its Python code depends on its input's size or values")
     with replacing(path) as draft:
-        draft.write_bytes(content.getbuffer())
+        draft.write_bytes(content.getvalue())
 
 
 def _cause(error: Exception) -> str:

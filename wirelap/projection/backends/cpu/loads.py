@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from wirelap.projection.backends.compiling import cpu_features
+from wirelap.projection.backends.compiling import cpu_features, register_bytes
 from wirelap.projection.backends.cpu import simd
 from wirelap.projection.backends.cpu.simd import I32, Vector, constant, operation, retyped
 
@@ -165,6 +165,9 @@ def store(context: Any, builder: Any, call: Any, array: Any, at: Any, x: Any) ->
         x = _as_number(builder, x, given)
         x = narrowed(builder, x, dtype == types.int16) if dtype in _NARROW else x
     assert x.type.element == context.get_data_type(dtype)
+    if register_bytes() < 64 and dtype.bitwidth >= 32 and x.type.count > 1:
+        # With AVX2's masked stores, an amax of float64 would take up to 3.6 times as long.
+        x = simd.fenced(builder, x)
     address = _address(context, builder, call, array, at, x.type.count)
     builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=1)
 

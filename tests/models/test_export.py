@@ -140,3 +140,16 @@ def test_any_failure_of_a_users_class_is_named(tmp_path):
     network.kept = 2 * network.weight  # as the older weight_norm keeps one
     with pytest.raises(wl.InputError, match="copying Counting to export it failed"):
         export(network, CELLS, 2, tmp_path / "a.ts")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["a.ts", "a.pt2"])
+@pytest.mark.parametrize("kind", ["cross-plane", "cellwise", "cell-conv"])
+def test_a_file_gives_the_same_on_a_gpu(kind, name, tmp_path):
+    network = build_network(CELLS, 2, ModelConfig(kind=kind, width=2, depth=1))
+    export(network, CELLS, 2, path := tmp_path / name)
+    script = name == "a.ts"
+    model = torch.jit._serialization.load(path) if script else torch.export.load(path).module()
+    frame = torch.randn(1, 2, len(CELLS.planes), 21)
+    wanted = model(frame).cuda()
+    torch.testing.assert_close(model.cuda()(frame.cuda()), wanted, atol=2e-3, rtol=0)

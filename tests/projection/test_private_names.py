@@ -128,6 +128,13 @@ def test_a_function_that_cannot_be_tested_sees_all_the_cells_at_once():
     torch.testing.assert_close(ours, oracle.scatter(INDEX, 23, x[INDEX[0]].softmax(0)))
 
 
+def test_a_plain_call_has_torch_inspect_no_signature(monkeypatch):
+    proj, x = wl.Projector.from_cells_chans(INDEX, 23), torch.rand(23, 5, requires_grad=True)
+    proj.gather(x, "sum")  # which compiles
+    monkeypatch.delattr("inspect.signature")
+    assert proj.gather(x, "sum").requires_grad
+
+
 def test_without_torchs_map_a_loop_is_unrolled():
     a, b = torch.randn(2, 3, 3)
     with without(torch_private, torch._higher_order_ops, "map"):

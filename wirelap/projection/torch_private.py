@@ -125,10 +125,25 @@ def ordinary(arguments: Iterable[Any]) -> bool:
     return True
 
 
+@cache
+def _quick_apply(function: Any) -> Any:
+    """That of a twin with no `setup_context`, which only transforms need."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = function.forward(*arguments)
+        function.setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    base: Any = torch.autograd.Function
+    twin: Any = type(function.__name__, (base,), methods | {"__module__": function.__module__})
+    owner: Any = super(base, twin)
+    return owner.apply
+
+
 def applied(function: Any, *arguments: Any) -> Any:
     """`function.apply`, less its binding of default arguments, a third of a small call."""
-    owner: Any = super(torch.autograd.Function, function) if plain(arguments) else function
-    return owner.apply(*arguments)
+    return (_quick_apply(function) if plain(arguments) else function.apply)(*arguments)
 
 
 def nodes_made() -> int:

@@ -100,7 +100,10 @@ def publish():
     saved = {name: json.loads(path.read_text()) for name, path in found.items() if path.exists()}
     for name, results in saved.items():
         fill(DOCS / "speed.md", name, table(results))
-    for name in ("survey", "gpu_survey"):
+    older = json.loads((RESULTS / "cpu_avx2.json").read_text())
+    older["rows"] = [row for row in older["rows"] if row["dim"] == -2]
+    fill(DOCS / "speed.md", "cpu_avx2", table(older))
+    for name in ("survey", "survey_avx2", "gpu_survey"):
         if (path := RESULTS / f"{name}.json").exists():
             fill(DOCS / "speed.md", name, survey(json.loads(path.read_text())))
     chart(list(saved.values()), DOCS / "img" / "speed.png")

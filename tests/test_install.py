@@ -49,7 +49,8 @@ def presets(package):
 
 def python_for(user):
     """This Python; or the system's of the same version, if this one lies in root's home."""
-    for program in (sys.executable, f"/usr/bin/python{sysconfig.get_python_version()}"):
+    system = f"/usr/bin/python{sysconfig.get_python_version()}"
+    for program in (sys.executable, os.path.realpath(sys.executable), system):
         with suppress(OSError):
             run(program, "-V", cwd="/", user=user)
             return program

@@ -86,7 +86,7 @@ def without(module, owner, name):
 
 
 def located(library, path):
-    *parents, name = path.removesuffix(".apply").split(".")  # which is of an immutable type
+    *parents, name = path.split(".")
     return attrgetter(".".join(parents))(library) if parents else library, name
 
 

@@ -44,7 +44,7 @@ def has(library: object, names: str, cost: str) -> bool:
 _CAN_TELL = has(
     torch,
     "autograd.forward_ad._current_level _C._are_functorch_transforms_active _C._is_tracing "
-    "_C._len_torch_dispatch_stack _C._has_storage Tensor._is_zerotensor _C._FunctionBase.apply",
+    "_C._len_torch_dispatch_stack _C._has_storage Tensor._is_zerotensor",
     "its calls are slower, and cellwise holds the tensors of all the cells at once",
 )
 # Without these, `cellwise` calls its function once, on all the cells, with ordinary autograd.
@@ -126,8 +126,8 @@ def ordinary(arguments: Iterable[Any]) -> bool:
 
 
 @cache
-def _quick_apply(function: Any) -> Any:
-    """That of a twin with no `setup_context`, which only transforms need."""
+def _twin(function: Any) -> Any:
+    """The same `Function` with no `setup_context`, which only transforms need."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = function.forward(*arguments)
@@ -135,15 +135,13 @@ def _quick_apply(function: Any) -> Any:
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    base: Any = torch.autograd.Function
-    twin: Any = type(function.__name__, (base,), methods | {"__module__": function.__module__})
-    owner: Any = super(base, twin)
-    return owner.apply
+    members = methods | {"__module__": function.__module__}  # which `author` reads
+    return type(function.__name__, (torch.autograd.Function,), members)
 
 
 def applied(function: Any, *arguments: Any) -> Any:
     """`function.apply`, less its binding of default arguments, a third of a small call."""
-    return (_quick_apply(function) if plain(arguments) else function.apply)(*arguments)
+    return (_twin(function) if plain(arguments) else function).apply(*arguments)
 
 
 def nodes_made() -> int:
